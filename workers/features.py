@@ -1,0 +1,65 @@
+"""The feature matrix, as shards that are fetched only when they are read."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+Matrix = np.ndarray | sparse.csr_array
+
+
+@dataclass(frozen=True)
+class Features:
+    """Rows of features in consecutive shards. Treat whatever it returns as read-only.
+
+    Image features are float16. A table is one shard of float32 or float64, dense or CSR.
+    """
+
+    shards: Sequence[Any]  # matrices, or handles that `fetch` turns into matrices
+    sizes: tuple[int, ...]
+    row_shape: tuple[int, ...]  # (width,) for vectors, (height, width, channels) for maps
+    fetch: Callable[[Any], Matrix] | None = None
+    parts: tuple[int, ...] = ()  # widths of an image vector's pooled parts; empty for a table
+
+    @classmethod
+    def of(cls, matrix: Matrix, parts: tuple[int, ...] = ()) -> "Features":
+        return cls([matrix], (matrix.shape[0],), tuple(matrix.shape[1:]), parts=parts)
+
+    def __len__(self) -> int:
+        return sum(self.sizes)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """(shards + 1,) the first row of each shard."""
+        return np.concatenate([[0], np.cumsum(self.sizes)])
+
+    def shard(self, index: int) -> Matrix:
+        handle = self.shards[index]
+        return handle if self.fetch is None else self.fetch(handle)
+
+    def take(self, rows: np.ndarray) -> Matrix:
+        """A copy of `rows`, in that order."""
+        if len(self.sizes) == 1 or len(rows) == 0:
+            return self.shard(0)[rows]
+        owners = np.searchsorted(self.starts, rows, side="right") - 1
+        pieces = [self.shard(s)[rows[owners == s] - self.starts[s]] for s in np.unique(owners)]
+        joined = stack(pieces)
+        if np.all(owners[:-1] <= owners[1:]):
+            return joined
+        return joined[np.argsort(np.argsort(owners, kind="stable"))]
+
+    def blocks(self, rows: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, Matrix]]:
+        """`rows`, at most `size` at a time, each lot with its features."""
+        for start in range(0, len(rows), size):
+            yield rows[start : start + size], self.take(rows[start : start + size])
+
+
+def stack(pieces: Sequence[Matrix]) -> Matrix:
+    if len(pieces) == 1:
+        return pieces[0]
+    if sparse.issparse(pieces[0]):
+        return sparse.vstack(pieces, format="csr")
+    return np.concatenate(pieces)

@@ -1,0 +1,161 @@
+"""The unit of parallel work, and what every method implements to be run as units."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from workers.features import Features, Matrix
+from workers.targets import Schema, Targets
+
+SCORING_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One label cluster, chain or super-class."""
+
+    index: int
+    columns: np.ndarray  # its targets, in the order in which it scores them
+    seed: int
+    rows: np.ndarray | None = None  # the only rows it may learn from; None for all
+    feature_columns: np.ndarray | None = None  # the only features it may read; None for all
+
+
+@dataclass(frozen=True)
+class Split:
+    """What each row is for. All arrays are (rows,)."""
+
+    trainable: np.ndarray  # False for the rows of --valid
+    group: np.ndarray  # rows with one number are held out together
+    fold: np.ndarray  # the fold that holds the row out, or -1
+    scored: np.ndarray  # held-out rows whose scores come back: a bounded number
+    reported: np.ndarray  # scored rows that choose nothing, and give the reported figures
+    refit: bool  # after the folds, learn once more from all trainable rows
+
+    @classmethod
+    def without_validation(cls, rows: int) -> "Split":
+        none = np.zeros(rows, bool)
+        return cls(~none, np.arange(rows), np.full(rows, -1), none, none, refit=True)
+
+    @property
+    def tuning(self) -> np.ndarray:
+        """Scored rows that may choose epochs, calibration, thresholds and winners."""
+        return self.scored & ~self.reported
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    features: Features
+    targets: Targets
+    split: Split
+
+
+@dataclass
+class Model:
+    """Learned state, in forms that a run folder can hold without pickle."""
+
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    info: dict[str, Any] = field(default_factory=dict)  # JSON; "warnings" reach the user
+    estimators: list[Any] = field(default_factory=list)  # third-party models
+
+
+@dataclass
+class Shared:
+    """What a method's units have in common, computed once."""
+
+    model: Model = field(default_factory=Model)  # stored in the run, and used for scoring
+    scratch: dict[str, Any] = field(default_factory=dict)  # only for fitting
+
+
+@dataclass
+class UnitResult:
+    model: Model
+    held_out: np.ndarray  # (scored rows, the unit's outputs) float32, from models blind to them
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Job:
+    """One unit with all that fitting it needs."""
+
+    unit: Unit
+    data: TrainingData
+    shared: Shared
+    device: str
+
+    def rows(self, allowed: np.ndarray) -> np.ndarray:
+        """The rows of the mask `allowed` that this unit may learn from."""
+        rows = np.flatnonzero(allowed & self.data.split.trainable)
+        return rows if self.unit.rows is None else np.intersect1d(rows, self.unit.rows)
+
+
+class Learner(ABC):
+    """A way to fit and score units. Subclasses are frozen dataclasses of plain settings."""
+
+    @property
+    def prepares(self) -> bool:
+        """Whether `prepare` does anything, and so needs a task."""
+        return False
+
+    @property
+    def uses_gpu(self) -> bool:
+        return True
+
+    def prepare(self, data: TrainingData, seed: int, device: str) -> Shared:
+        return Shared()
+
+    @abstractmethod
+    def fit(
+        self, job: Job, rows: np.ndarray, watch: np.ndarray, earlier: Sequence[Model]
+    ) -> Model:
+        """Learn from `rows`.
+
+        `watch` holds rows that may decide when to stop. It is empty for the final fit on all
+        rows, which can take its settings from `earlier`, the models of the folds.
+        """
+
+    def embed(self, shared: Model, block: Matrix, device: str) -> Any:
+        """The part of scoring a block of features that all units have in common."""
+        return block
+
+    @abstractmethod
+    def score(self, model: Model, schema: Schema, embedded: Any, device: str) -> np.ndarray:
+        """(rows, outputs) float32 probabilities; `schema` holds the unit's targets, in order."""
+
+    def fit_and_validate(self, job: Job) -> UnitResult:
+        """Fit a model for each fold and score the rows it left out; then refit, if asked."""
+        split, schema = job.data.split, job.data.targets.schema.select(job.unit.columns)
+        scored = np.flatnonzero(split.scored)
+        held_out = np.zeros((len(scored), schema.n_outputs), np.float32)
+        models: list[Model] = []
+        for fold in range(split.fold.max() + 1):
+            out = split.fold == fold
+            model = self.fit(job, job.rows(~out), np.flatnonzero(out & split.tuning), ())
+            for rows, block in job.data.features.blocks(scored[out[scored]], SCORING_ROWS):
+                embedded = self.embed(job.shared.model, block, job.device)
+                held_out[np.searchsorted(scored, rows)] = self.score(
+                    model, schema, embedded, job.device
+                )
+            models.append(model)
+        if split.refit:
+            models.append(self.fit(job, job.rows(split.trainable), scored[:0], tuple(models)))
+        return UnitResult(models[-1], held_out)
+
+
+def prepare_units(learner: Learner, data: TrainingData, seed: int, *, device: str) -> Shared:
+    """The task that runs before the units."""
+    return learner.prepare(data, seed, device)
+
+
+def fit_unit(
+    learner: Learner, unit: Unit, data: TrainingData, shared: Shared, *, device: str
+) -> UnitResult:
+    """The task of one unit."""
+    start = time.perf_counter()
+    result = learner.fit_and_validate(Job(unit, data, shared, device))
+    result.seconds = time.perf_counter() - start
+    return result
