@@ -1,0 +1,1 @@
+"""Recipes: the typed settings of a run."""

@@ -1,0 +1,1 @@
+"""From a recipe to units of work, and from their scores back to one answer."""
