@@ -1,0 +1,52 @@
+"""Settings of the methods that model targets with a base classifier."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from orchestrator.config.section import Section
+
+DEPENDENT_METHODS = ("binary_relevance", "powerset", "super_classes", "chain", "ecc")
+
+
+class Chains(Section):
+    count: int = Field(10, ge=1, le=1000)
+    row_rate: float = Field(1.0, gt=0, le=1)  # share of the rows that each chain learns from
+    col_rate: float = Field(1.0, gt=0, le=1)  # share of the features that each chain reads
+    # What a link reads of the earlier targets while it learns.
+    inputs: Literal["true_labels", "predictions", "out_of_fold"] = "true_labels"
+    folds: int = Field(3, ge=2, le=20)  # for out_of_fold
+    vote: Literal["majority", "average"] = "majority"
+    beam: int = Field(1, ge=1, le=64)  # paths kept while decoding; 1 is greedy
+    # Of a single chain: the columns' order, a random one, or every target's name.
+    order: Literal["given", "random"] | tuple[str, ...] = "given"
+
+
+class Base(Section):
+    kind: str = "logistic"  # logistic, dense, a short name such as svm, or an import path
+    params: dict[str, Any] = Field(default_factory=dict)
+
+
+class SuperClasses(Section):
+    max_size: int = Field(6, ge=1)  # targets in a group
+    max_combinations: int = Field(64, ge=2)  # seen combinations of classes in a group
+    significance: float = Field(0.01, gt=0, lt=1)  # of the test for dependence, over all pairs
+
+
+def unused_keys(recipe: Any) -> dict[str, str]:
+    """Keys and sections that have no effect with `recipe`, each with what to set with it."""
+    unused = {}
+    if recipe.method not in DEPENDENT_METHODS:
+        unused["base"] = f"method={', '.join(DEPENDENT_METHODS[:-1])} or {DEPENDENT_METHODS[-1]}"
+    if recipe.method != "super_classes":
+        unused["super_classes"] = "method=super_classes"
+    if recipe.method not in ("chain", "ecc"):
+        return unused | {"chains": "method=ecc or method=chain"}
+    if recipe.method == "chain":
+        for key in ("count", "row_rate", "col_rate", "vote"):
+            unused[f"chains.{key}"] = "method=ecc"
+    else:
+        unused["chains.order"] = "method=chain"
+    if recipe.chains.inputs != "out_of_fold":
+        unused["chains.folds"] = "chains.inputs=out_of_fold"
+    return unused
