@@ -1,7 +1,7 @@
 """The feature matrix, as shards that are fetched only when they are read."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -39,6 +39,11 @@ class Features:
     def shard(self, index: int) -> Matrix:
         handle = self.shards[index]
         return handle if self.fetch is None else self.fetch(handle)
+
+    def holding(self, indices: np.ndarray) -> "Features":
+        """The same rows, with the shards `indices` fetched once and the others out of reach."""
+        held = {int(index): self.shard(index) for index in indices}
+        return replace(self, shards=range(len(self.sizes)), fetch=held.__getitem__)
 
     def take(self, rows: np.ndarray) -> Matrix:
         """A copy of `rows`, in that order."""

@@ -1,0 +1,58 @@
+"""Which keys of a recipe have no effect, so that setting one is an error and not a silent no-op."""
+
+from orchestrator.config import chains
+from orchestrator.config.recipe import Recipe
+from workers.errors import UserError
+
+CLUSTER_KEYS = ("clusters", "head", "merge", "pooling")
+_NEURAL_KEYS = ("loss", "hidden", "dropout", "epochs", "patience", "batch_size", "learning_rate")
+
+
+def lies_under(key: str, section: str) -> bool:
+    return key == section or key.startswith(section + ".")
+
+
+def unused_keys(recipe: Recipe) -> dict[str, str]:
+    """Keys and sections that have no effect, each with what to set with it."""
+    unused = chains.unused_keys(recipe)
+    if recipe.labels.subset == "all":
+        unused["labels.count"] = "labels.subset=commonest or labels.subset=random"
+    if recipe.method not in ("auto", "clusters"):
+        return unused | dict.fromkeys(CLUSTER_KEYS, "method=clusters")
+    if recipe.head.kind != "conv":
+        unused["pooling"] = "head.kind=conv"
+    if recipe.head.kind != "kernel":
+        for key in ("landmarks", "gamma", "ridge", "blend"):
+            unused[f"head.{key}"] = "head.kind=kernel"
+    elif not recipe.head.blend:
+        for key in _NEURAL_KEYS:
+            unused[f"head.{key}"] = "head.kind=dense or head.kind=conv"
+    if recipe.clusters.strategy != "redundant":
+        unused["merge"] = unused["clusters.copies"] = "clusters.strategy=redundant"
+    if recipe.clusters.strategy == "none":
+        unused["clusters.count"] = "clusters.strategy=random"
+    return unused
+
+
+def check_keys(recipe: Recipe) -> None:
+    for section, remedy in unused_keys(recipe).items():
+        if key := _given_under(recipe, section):
+            raise UserError(f"{key} has no effect with this recipe; set {remedy} with it.")
+    if recipe.reads_maps and len(recipe.features.backbone) > 1:
+        raise UserError("head.kind=conv reads one backbone's maps; name one in features.backbone.")
+
+
+def check_keys_for_data(recipe: Recipe, *, has_images: bool, is_tags: bool) -> None:
+    if not has_images:
+        if recipe.reads_maps:
+            raise UserError("head.kind=conv needs images, and this is a table; set head.kind=dense.")
+        if key := _given_under(recipe, "features"):
+            raise UserError(f"{key} has no effect on a table, only on images; leave it out.")
+    if not is_tags:
+        for section in ("labels", "threshold", "head.loss"):
+            if key := _given_under(recipe, section):
+                raise UserError(f"{key} is for tags, and these targets have classes; leave it out.")
+
+
+def _given_under(recipe: Recipe, section: str) -> str | None:
+    return next((key for key in sorted(recipe.given) if lies_under(key, section)), None)

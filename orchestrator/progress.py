@@ -1,0 +1,37 @@
+"""How the library reports progress. It logs lines, unless a command installs a display."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+
+Advance = Callable[[int], None]
+Display = Callable[[str, int], AbstractContextManager[Advance]]
+
+SECONDS_BETWEEN_LINES = 10
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def logged_lines(title: str, total: int) -> Iterator[Advance]:
+    start = last = time.monotonic()
+    done = 0
+
+    def advance(steps: int) -> None:
+        nonlocal done, last
+        done, now = done + steps, time.monotonic()
+        if done >= total:
+            log.info("%s: %d/%d in %.1f s", title, done, total, now - start)
+        elif now - last >= SECONDS_BETWEEN_LINES:
+            log.info("%s: %d/%d, %.0f s left", title, done, total, (now - start) * (total / done - 1))
+            last = now
+
+    yield advance
+
+
+display: ContextVar[Display] = ContextVar("display", default=logged_lines)
+
+
+def track(title: str, total: int) -> AbstractContextManager[Advance]:
+    return display.get()(title, total)

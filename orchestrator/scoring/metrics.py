@@ -1,0 +1,75 @@
+"""All the metrics of a set of rows, from scores that stream in blocks."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from orchestrator.scoring import ranking
+from orchestrator.scoring.counts import DECISION_METRICS, Counts, ratio
+from workers.propensity import propensities
+from workers.targets import Targets
+
+# Scores, decisions and truth of consecutive rows.
+Block = tuple[np.ndarray, np.ndarray, Targets]
+ROW_RANKINGS = ("p_at_1", "p_at_3", "p_at_5", "ndcg_at_5")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    rows: int
+    metrics: dict[str, float]
+    details: dict[str, dict[str, Any]]  # each label's or target's own figures
+    is_tags: bool
+
+    def to_json(self) -> dict[str, Any]:
+        key = "per_label" if self.is_tags else "per_target"
+        return {"rows": self.rows, **self.metrics, key: self.details}
+
+
+def evaluate(
+    blocks: Callable[[], Iterable[Block]], training_counts: np.ndarray, training_rows: int
+) -> Evaluation:
+    """`blocks` is called twice. The training counts give the propensities of psp_at_5."""
+    propensity = propensities(training_counts, training_rows, 0.55, 1.5)
+    counted, ranked, positives = [], [], []
+    for scores, decisions, targets in blocks():
+        counted.append(Counts.of(decisions, targets))
+        ranked.append(ranking.row_rankings(scores, targets, propensity))
+        positives.append(ranking.positive_keys(scores, targets))
+    schema, counts = targets.schema, Counts.join(counted)
+    by_row = {name: np.concatenate([block[name] for block in ranked]) for name in ranked[0]}
+    auroc, precision = ranking.label_rankings(
+        np.concatenate(positives), ((block[0], block[2]) for block in blocks()), schema.n_outputs
+    )
+    metrics = {name: measure(counts) for name, measure in DECISION_METRICS.items()}
+    metrics |= {"auroc": _mean(auroc, 0.5), "map": _mean(precision, 0)}
+    metrics |= {name: counts.row_mean(by_row[name]) for name in ROW_RANKINGS}
+    metrics["psp_at_5"] = ratio(by_row["gained"].sum(), by_row["attainable"].sum())
+    columns = {
+        "support": counts.label_true,
+        "predicted": counts.label_predicted,
+        "precision": counts.label_precision,
+        "recall": counts.label_recall,
+        "f1": counts.label_f1,
+        "auroc": np.where(np.isnan(auroc), np.array(None), auroc),
+        "average_precision": np.where(np.isnan(precision), np.array(None), precision),
+    }
+    outputs = [
+        dict(zip(columns, values, strict=True))
+        for values in zip(*(column.tolist() for column in columns.values()), strict=True)
+    ]
+    details = dict(zip(schema.names, outputs, strict=False))
+    for name, classes, start in zip(schema.names, schema.classes or (), schema.offsets, strict=False):
+        own = slice(start, start + len(classes))
+        details[name] = {
+            "accuracy": float(ratio(counts.label_hits[own].sum(), counts.label_true[own].sum())),
+            "classes": dict(zip(classes, outputs[own], strict=True)),
+        }
+    figures = {name: float(value) for name, value in metrics.items()}
+    return Evaluation(len(counts.row_true), figures, details, schema.is_tags)
+
+
+def _mean(values: np.ndarray, otherwise: float) -> np.ndarray:
+    return ratio(np.nansum(values), np.isfinite(values).sum(), otherwise)

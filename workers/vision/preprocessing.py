@@ -1,0 +1,50 @@
+"""Pictures to the pixels that a backbone reads."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from workers.vision.decoding import decode
+
+Fit = Literal["shrink", "scale", "pad", "stretch"]
+# Five halvings leave nothing of a smaller picture.
+SMALLEST_SIDE = 32
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    size: int  # of the longest side
+    fit: Fit
+    multiple: int  # sides are rounded to it: a patch size, or a step that lets shapes share batches
+    interpolation: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def pixels(self, data: bytes) -> np.ndarray:
+        """(height, width, 3) uint8."""
+        # Stretching enlarges the short side most, so it needs more of the original.
+        image = decode(data, self.size * (2 if self.fit == "stretch" else 1))
+        image = image.resize(
+            self._shape(image), Image.Resampling[self.interpolation.upper()], reducing_gap=3.0
+        )
+        if self.fit == "pad":
+            across, down = self.size - image.width, self.size - image.height
+            left, top = across // 2, down // 2
+            image = ImageOps.expand(image, (left, top, across - left, down - top))
+        return np.asarray(image)
+
+    def _shape(self, image: Image.Image) -> tuple[int, int]:
+        if self.fit == "stretch":
+            return self.size, self.size
+        scale = self.size / max(image.size)
+        if self.fit != "scale":
+            scale = min(scale, 1.0)
+        if self.fit == "pad":
+            return max(1, round(image.width * scale)), max(1, round(image.height * scale))
+        return self._round(image.width * scale), self._round(image.height * scale)
+
+    def _round(self, side: float) -> int:
+        steps = min(round(side / self.multiple), self.size // self.multiple)
+        return max(steps, -(-SMALLEST_SIDE // self.multiple)) * self.multiple
