@@ -1,0 +1,1 @@
+"""Chains, binary relevance and powersets, and the base models that they are made of."""

@@ -1,0 +1,183 @@
+"""Units made of base models: a chain, independent targets, or a powerset of a few targets."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import sparse
+
+from workers.chains import classifiers, decoding, logistic
+from workers.chains.links import Answers, Base, Lesson, LinkScorer, Trainer, commit
+from workers.features import Features, Matrix
+from workers.targets import UNKNOWN, Schema, Targets
+from workers.units import Job, Learner, Model, Shared, TrainingData
+
+IMAGE_ROW_LENGTH = 16.0  # of a scaled image vector; it sets what C means for images
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseLearner(Learner):
+    """Scoring reads only the stored model, never `base`."""
+
+    base: Base
+    scale: bool = False  # standardize dense features
+    warm: bool = False  # prepare a start for the units
+    firm: bool = False  # keep a joint decision clear of the threshold
+
+    @property
+    def prepares(self) -> bool:
+        return self.scale or self.base.prepares
+
+    @property
+    def uses_gpu(self) -> bool:
+        return self.base.uses_gpu
+
+    def prepare(self, data: TrainingData, seed: int, device: str) -> Shared:
+        scaling = Model()
+        if self.scale and not sparse.issparse(data.features.shard(0)):
+            from workers.heads.scaling import fit_scaling
+
+            scaling.arrays = fit_scaling(data.features, np.flatnonzero(data.split.trainable), seed)
+        read = self._reader(data.features, scaling, None)
+        return Shared(scaling, self.base.prepare(data, read, self.warm, device))
+
+    def embed(self, shared: Model, block: Matrix, device: str) -> Matrix:
+        if not shared.arrays:
+            return block.astype(np.float32) if block.dtype == np.float16 else block
+        from workers.heads.scaling import scale
+
+        length = IMAGE_ROW_LENGTH if len(shared.arrays["parts"]) else block.shape[1] ** 0.5
+        return scale(shared.arrays, block, "cpu").numpy() * np.float32(length)
+
+    def _reader(
+        self, features: Features, scaling: Model, columns: np.ndarray | None
+    ) -> Callable[[np.ndarray], Matrix]:
+        def read(rows: np.ndarray) -> Matrix:
+            block = self.embed(scaling, features.take(rows), "cpu")
+            return block if columns is None else block[:, columns]
+
+        return read
+
+    def _lesson(self, job: Job, rows: np.ndarray, targets: Targets) -> Lesson:
+        read = self._reader(job.data.features, job.shared.model, job.unit.feature_columns)
+        return Lesson(job, rows, read, Answers(targets), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChainLearner(BaseLearner):
+    """One link for each of the unit's targets, in the unit's order."""
+
+    inputs: str = "true_labels"  # or predictions, out_of_fold; "none" is binary relevance
+    folds: int = 3
+    beam: int = 1
+
+    def fit(self, job: Job, rows: np.ndarray, watch: np.ndarray, earlier: Sequence[Model]) -> Model:
+        lesson = self._lesson(job, rows, job.data.targets.take(rows).select(job.unit.columns))
+        inputs = None if self.inputs == "none" else lesson.answers.copy()
+        lesson = replace(
+            lesson,
+            inputs=inputs,
+            self_fed=self.inputs in ("predictions", "out_of_fold"),
+            earlier=earlier[-1] if earlier else None,
+        )
+        trainer, links, count = self.base.trainer(lesson), [], len(job.unit.columns)
+        for link in range(count):
+            links.append(trainer.fit(link))
+            if inputs is None or link == count - 1:
+                continue
+            if self.inputs == "out_of_fold":
+                inputs.set(link, self._out_of_fold(trainer, lesson, link))
+            elif self.inputs == "predictions":
+                inputs.set(link, trainer.predict(link, links[-1]))
+            elif len(inputs.blanks[link]):
+                given = inputs.codes(link)
+                inputs.set(link, np.where(given == UNKNOWN, trainer.predict(link, links[-1]), given))
+        model = trainer.finish(links)
+        if job.unit.feature_columns is not None:
+            model.arrays["feature_columns"] = job.unit.feature_columns
+        return model
+
+    def _out_of_fold(self, trainer: Trainer, lesson: Lesson, link: int) -> np.ndarray:
+        groups = np.unique(lesson.job.data.split.group[lesson.rows], return_inverse=True)[1]
+        shuffled = np.random.default_rng(lesson.job.unit.seed).permutation(groups.max() + 1)
+        folds = shuffled[groups] % self.folds
+        codes = np.zeros(len(folds), np.int32)
+        for fold in np.unique(folds):
+            hidden = folds == fold
+            codes[hidden] = trainer.predict(link, trainer.fit(link, hidden))[hidden]
+        return codes
+
+    def score(self, model: Model, schema: Schema, embedded: Matrix, device: str) -> np.ndarray:
+        if "feature_columns" in model.arrays:
+            embedded = embedded[:, model.arrays["feature_columns"]]
+        scorer, rows = _scorer(model, schema, embedded, device), embedded.shape[0]
+        if self.inputs == "none":
+            scores = decoding.independent(scorer, schema, rows)
+        elif self.beam == 1:
+            scores = decoding.greedy(scorer, schema, rows)
+        else:
+            scores = decoding.beam_search(scorer, schema, rows, self.beam, self.firm)
+        return scores.astype(np.float32, copy=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PowersetLearner(BaseLearner):
+    """One classifier, whose classes are the combinations seen of the unit's targets.
+
+    A row with a blank among them has no combination, and is left out.
+    """
+
+    def fit(self, job: Job, rows: np.ndarray, watch: np.ndarray, earlier: Sequence[Model]) -> Model:
+        targets = job.data.targets.take(rows).select(job.unit.columns)
+        seen, codes = combinations(targets)
+        schema = _combined(len(seen))
+        lesson = self._lesson(job, rows, Targets.from_codes(schema, codes[:, None]))
+        trainer = self.base.trainer(lesson)
+        model = trainer.finish([trainer.fit(0)])
+        model.arrays["combinations"] = seen
+        return model
+
+    def score(self, model: Model, schema: Schema, embedded: Matrix, device: str) -> np.ndarray:
+        """Each target's marginal probabilities, made to favour the likeliest combination."""
+        seen = model.arrays["combinations"]
+        combined = _combined(len(seen))
+        scorer = _scorer(model, combined, embedded, device)
+        joint = decoding.independent(scorer, combined, embedded.shape[0])
+        best = seen[joint.argmax(axis=1)]
+        marginals = np.minimum(joint @ Targets.from_codes(schema, seen).positives, 1)
+        pieces = np.split(marginals, schema.offsets[1:-1], axis=1)
+        return np.hstack(
+            [commit(own, best[:, t], schema.is_tags, self.firm) for t, own in enumerate(pieces)],
+            dtype=np.float32,
+        )
+
+
+def combinations(targets: Targets) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct complete rows as (combinations, targets) codes, and `number_rows`."""
+    firsts, numbers = number_rows(targets)
+    if len(firsts) == 0:
+        return np.zeros((1, len(targets.schema.names)), np.int32), numbers
+    return targets.take(firsts).codes(), numbers
+
+
+def number_rows(targets: Targets) -> tuple[np.ndarray, np.ndarray]:
+    """The first row of each combination, and each row's combination or UNKNOWN if it has a blank."""
+    starts, outputs = targets.positives.indptr, targets.positives.indices
+    complete = np.flatnonzero(np.diff(targets.unknown.indptr) == 0)
+    known: dict[bytes, int] = {}
+    numbers = np.full(len(targets), UNKNOWN)
+    numbers[complete] = [
+        known.setdefault(outputs[starts[row] : starts[row + 1]].tobytes(), len(known))
+        for row in complete
+    ]
+    return complete[np.unique(numbers[complete], return_index=True)[1]], numbers
+
+
+def _combined(count: int) -> Schema:
+    return Schema(("combination",), (tuple(map(str, range(count))),))
+
+
+def _scorer(model: Model, schema: Schema, block: Matrix, device: str) -> LinkScorer:
+    if "links" in model.info:
+        return classifiers.scorer(model, schema, block, device)
+    return logistic.scorer(model, schema, block)
