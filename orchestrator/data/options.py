@@ -3,6 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from workers.errors import UserError
+
+_CHOICES = {
+    "blank": ("unknown", "absent"),
+    "minus_one": ("unknown", "absent", "present", "class"),
+    "header": ("yes", "no"),
+}
+
 
 def described(text: str, metavar: str | None = None, default: Any = None) -> Any:
     """A dataclass field that is also a command-line option."""
@@ -20,3 +28,23 @@ class DataOptions:
     group: str | None = described("Rows that share a value stay on one side of splits.", "COLUMN")
     ignore: str | None = described("Columns that are neither features nor targets.", "A,B")
     fold_column: str | None = described("The column of test folds for `cv`.", "COLUMN")
+    features: str | None = described("A table's feature columns; default: the rest.", "A,B,C")
+    categorical: str | None = described("Columns whose numbers are categories.", "A,B")
+    separator: str | None = described("Between labels: a character, space, tab or none.", "TEXT")
+    blank: str | None = described("A blank in a 0/1 column: unknown or absent.", "MEANING")
+    minus_one: str | None = described(
+        "A -1 in a 0/1 column: unknown, absent, present or class.", "MEANING"
+    )
+    header: str | None = described("Whether the first line names the columns.", "yes|no")
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            value = getattr(self, name)
+            if value is not None and value not in choices:
+                flag = "--" + name.replace("_", "-")
+                raise UserError(f"{flag} is {value!r}; use one of: {', '.join(choices)}.")
+        if self.labels and self.targets:
+            raise UserError(
+                "Give --labels (one column of label lists) or --targets (one column a target), "
+                "not both."
+            )

@@ -1,0 +1,78 @@
+"""Opens a data file with the reader of its format."""
+
+import gzip
+import os
+import zlib
+
+import pyarrow as pa
+
+from orchestrator import storage
+from orchestrator.data.formats import arff, delimited, libsvm, records
+from orchestrator.data.names import is_image_file
+from orchestrator.data.options import DataOptions
+from orchestrator.data.sheet import Sheet
+from workers.errors import UserError
+
+_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".zip", ".npy", ".npz", ".mat", ".pkl", ".h5", ".xml")
+
+
+def suffix_of(source: str) -> str:
+    return os.path.splitext(source.lower().removesuffix(".gz"))[1]
+
+
+def read_sheet(source: str, options: DataOptions) -> Sheet:
+    """Messages leave out the file's name, which the caller adds."""
+    if storage.is_folder(source):
+        raise UserError("this is a folder. Give the label file, and the folder with --images.")
+    suffix = suffix_of(source)
+    if suffix in _OTHER_FORMATS or is_image_file(source):
+        raise UserError(
+            f"{suffix} is not a format of data files. Use CSV, TSV, Parquet, JSON Lines, COCO, "
+            "ARFF or libsvm."
+        )
+    if suffix in (".parquet", ".pq"):
+        return _read_parquet(source)
+    text = read_text(source)
+    if suffix == ".arff":
+        return arff.read(text, source, options)
+    if suffix in (".jsonl", ".ndjson"):
+        return records.read_lines(text)
+    if suffix == ".json":
+        return records.read_document(text)
+    if libsvm.recognises(text):
+        return libsvm.read(text)
+    return delimited.read(text, options.header)
+
+
+def read_text(source: str) -> str:
+    """UTF-8 text with `\\n` between lines."""
+    _require_file(source)
+    try:
+        data = storage.read_bytes(source)
+        if source.lower().endswith(".gz"):
+            data = gzip.decompress(data)
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UserError(f"line {line} is not UTF-8 text. Save the file as UTF-8.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"cannot be read: {error}") from None
+    if not text or text.isspace():
+        raise UserError("the file is empty.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _read_parquet(source: str) -> Sheet:
+    from pyarrow import parquet
+
+    _require_file(source)
+    try:
+        with storage.open_input(source) as file:
+            return Sheet.of_table("Parquet", parquet.ParquetFile(file).read())
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"cannot be read as Parquet: {error}") from None
+
+
+def _require_file(source: str) -> None:
+    if not storage.is_file(source):
+        raise UserError("no such file. Check the path.")

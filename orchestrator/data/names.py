@@ -1,0 +1,39 @@
+"""What a column's name says about its use."""
+
+import re
+
+from workers.vision.decoding import IMAGE_SUFFIXES
+
+IMAGE_FILE = rf"\.({'|'.join(sorted(suffix[1:] for suffix in IMAGE_SUFFIXES))})$"
+PROBABILITY_SUFFIX = "_probability"
+
+IMAGE = (
+    r"(image|img|photo|picture|file)s?( ?(id|name|path|file|filename|file name|index))?"
+    r"|path|fname"
+)
+ID = r"(.* )?(id|uid|uuid|guid)|idx|index|(row|sample|record) ?(id|no|number)|row|unnamed 0"
+FOLD = (
+    r"((cv|k|test) ?)?folds?( ?(id|no|number|index))?|split|subset|partition|is (valid|test|train)"
+)
+GROUP = r"(group|patient|subject)( ?(id|no|number))?"
+LABEL_LIST = (
+    r"(.* )?(labels|tags|cuis|concepts|classes|categories|keywords|genres|targets|findings)"
+    r"|(label|tag|concept|class|category|attribute) ?(ids|names|list)"
+)
+ONE_LABEL = r"(label|tag|cui|concept|class|category|keyword|genre|target|finding)( ?(id|name))?"
+TARGET = r"y ?[0-9]+|y .+|(label|target|class|tag)( ?[0-9]+| .+)"
+REMARK = (
+    r"(.* )?(notes?|comments?|remarks?|caption|description|url)"
+    r"|scores|width|height|date|timestamp|license|annotator"
+)
+CONFIDENCE = r"confidence|present|value"
+
+
+def is_named(pattern: str, name: str) -> bool:
+    """Whether `name` fits, once `PatientID` and `patient_id` are both `patient id`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    return re.fullmatch(pattern, re.sub(r"[\W_]+", " ", spaced).strip().lower()) is not None
+
+
+def is_image_file(text: str) -> bool:
+    return re.search(IMAGE_FILE, text, re.IGNORECASE) is not None

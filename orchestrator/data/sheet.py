@@ -1,0 +1,118 @@
+"""A file's columns, before anything says which are ids, features or targets."""
+
+import csv
+import fnmatch
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import pyarrow as pa
+from scipy import sparse
+
+from orchestrator.data import cells
+from workers.errors import UserError
+
+
+@dataclass
+class Sheet:
+    """Named columns, with what the format itself declares about them.
+
+    Sparse formats keep their numeric columns in `matrix`, where NaN is a missing value.
+    """
+
+    format: str
+    rows: int
+    columns: dict[str, cells.Column]
+    matrix: sparse.csr_array | None = None
+    matrix_names: dict[str, int] = field(default_factory=dict)  # ARFF: name to column
+    matrix_numbers: range | None = None  # libsvm: the index that the file gives each column
+    targets: list[str] | None = None
+    classes: dict[str, list[str]] = field(default_factory=dict)  # of nominal columns
+    vocabulary: list[str] | None = None  # of the list column
+    order: list[str] | None = None  # all names, where some are in `matrix`
+
+    @classmethod
+    def of(cls, format: str, names: Sequence[str], columns: Sequence[cells.Column]) -> "Sheet":
+        names = [cells.clean_name(name) for name in names]
+        refuse_repeats(names)
+        rows = len(columns[0]) if columns else 0
+        return cls(format, rows, dict(zip(names, columns, strict=True)))
+
+    @classmethod
+    def of_table(cls, format: str, table: pa.Table) -> "Sheet":
+        columns = [
+            column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
+            for column in table.columns
+        ]
+        return cls.of(format, table.column_names, columns)
+
+    @property
+    def names(self) -> list[str]:
+        return self.order or list(self.columns)
+
+    def column(self, name: str) -> cells.Column:
+        if name in self.columns:
+            return self.columns[name]
+        return cells.from_numpy(self._by_column[:, [self.matrix_names[name]]].toarray().ravel())
+
+    def coded(self, name: str) -> cells.Coded:
+        """A column as categories."""
+        if not cells.is_scalar(column := self.column(name)):
+            raise UserError(
+                f"column {name!r} holds {column.type}, where one value a row is needed. "
+                "Name a column of label lists with --labels; leave others out with --ignore."
+            )
+        return cells.Coded.of_categories(column)
+
+    def find(self, name: str) -> str | None:
+        """The column called `name`, exactly or else in another letter case."""
+        name = cells.clean_name(name)
+        if name in self.columns or name in self.matrix_names:
+            return name
+        return self._by_folded_name.get(name.casefold())
+
+    def require(self, name: str, flag: str) -> str:
+        found = self.find(name)
+        if found is None:
+            raise UserError(
+                f"{flag} names {name!r}, which is not a column. "
+                f"The columns are {cells.listing(self.names, 20)}."
+            )
+        return found
+
+    def select(self, typed: str | Sequence[str] | None, flag: str) -> list[str]:
+        """The columns of an option: names, patterns such as `y*`, and ranges `first..last`."""
+        if not typed:
+            return []
+        if isinstance(typed, str):
+            typed = [typed] if self.find(typed) else next(csv.reader([typed]))
+        chosen = []
+        for item in filter(None, (item.strip() for item in typed)):
+            first, dots, last = item.partition("..")
+            if found := self.find(item):
+                chosen.append(found)
+            elif dots:
+                ends = sorted(self.names.index(self.require(end, flag)) for end in (first, last))
+                chosen += self.names[ends[0] : ends[1] + 1]
+            else:
+                chosen += fnmatch.filter(self.names, item) or [self.require(item, flag)]
+        return list(dict.fromkeys(chosen))
+
+    @cached_property
+    def _by_column(self) -> sparse.csc_array:
+        return sparse.csc_array(self.matrix)
+
+    @cached_property
+    def _by_folded_name(self) -> dict[str, str]:
+        counts = Counter(name.casefold() for name in self.names)
+        return {name.casefold(): name for name in self.names if counts[name.casefold()] == 1}
+
+
+def refuse_repeats(names: Sequence[str]) -> None:
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
+        raise UserError(
+            f"more than one column is called {cells.listing(repeated)}. Give each its own name, "
+            "in a single header line."
+        )

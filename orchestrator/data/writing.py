@@ -1,0 +1,194 @@
+"""Predictions as CSV, Parquet, JSON Lines or an ImageCLEF submission, a block at a time."""
+
+import csv
+import io
+import json
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from orchestrator import storage
+from orchestrator.data import cells
+from orchestrator.data.cells import safe_cell
+from orchestrator.data.formats import delimited
+from orchestrator.data.formats.detect import read_text, suffix_of
+from orchestrator.data.names import PROBABILITY_SUFFIX, is_image_file
+from orchestrator.data.reading import naming
+from orchestrator.predictions import Predictions
+from workers.errors import UserError
+
+__all__ = ["check_output", "read_label_names", "safe_cell", "write_predictions"]
+
+IMAGECLEF_MOST_CONCEPTS = 100  # the task's validator refuses a longer line
+_SUFFIXES = (".csv", ".parquet", ".jsonl")
+_IMAGECLEF_SUFFIXES = (".txt", ".tsv", ".csv")
+
+
+def check_output(out: storage.Location | None, imageclef: bool = False) -> None:
+    """Refuses, before any work, a file that `write_predictions` could not write."""
+    if out is None:
+        return
+    allowed = _IMAGECLEF_SUFFIXES if imageclef else _SUFFIXES
+    if storage.is_folder(out):
+        raise UserError(f"--out {out} is a folder. Name a file in it, such as predictions.csv.")
+    if _suffix(out) not in allowed:
+        raise UserError(f"--out {out} must end in one of {', '.join(allowed)}.")
+    if not storage.is_uri(out):
+        folder = storage.parent(out)
+        while not os.path.exists(folder):
+            folder = os.path.dirname(folder)
+        if not os.path.isdir(folder) or not os.access(folder, os.W_OK):
+            raise UserError(f"--out {out} cannot be written: {folder} is not a writable folder.")
+
+
+def write_predictions(
+    blocks: Iterable[Predictions],
+    out: storage.Location | None,
+    *,
+    imageclef: bool = False,
+    names: dict[str, str] | None = None,
+) -> int:
+    """Writes rows in order, to stdout if `out` is None, and returns their number.
+
+    `names` replace label ids, except in an ImageCLEF submission, which needs the ids.
+    """
+    check_output(out, imageclef)
+    rows = 0
+
+    def prepared() -> Iterator[Predictions]:
+        nonlocal rows
+        for block in blocks:
+            rows += len(block)
+            if names and not imageclef:
+                labels = [[names.get(label, label) for label in row] for row in block.labels]
+                block = replace(block, labels=labels)
+            yield block
+
+    suffix = ".csv" if out is None else _suffix(out)
+    to_text: Callable[[Iterable[Predictions]], Iterator[str]]
+    to_text = _imageclef_text if imageclef else _jsonl_text if suffix == ".jsonl" else _csv_text
+    if out is None:
+        sys.stdout.writelines(to_text(prepared()))
+        return rows
+    with storage.open_output(out) as file:
+        if suffix == ".parquet":
+            _write_parquet(prepared(), file)
+        else:
+            for text in to_text(prepared()):
+                file.write(text.encode(errors="surrogateescape"))
+    return rows
+
+
+def read_label_names(source: storage.Location) -> dict[str, str]:
+    """Readable names by label id, from a file's first two columns, or from a JSON object.
+
+    A name that several ids share gets the id after it, so that labels stay distinct.
+    """
+    source = os.fspath(source)
+    with naming(source):
+        # A header, if there is one, only names an id that no run has.
+        text = read_text(source)
+        pairs = _json_pairs(text) if suffix_of(source) == ".json" else delimited.read_pairs(text)
+        found: dict[str, str] = {}
+        for label, name in pairs:
+            if name := cells.clean_name(name):
+                found.setdefault(cells.category_name(label.strip()), name)
+        if not found:
+            raise UserError("a file of label names needs two columns: the id, then the name.")
+    uses = Counter(found.values())
+    return {key: name if uses[name] == 1 else f"{name} ({key})" for key, name in found.items()}
+
+
+def _json_pairs(text: str) -> list[tuple[str, str]]:
+    try:
+        return [(label, str(name)) for label, name in json.loads(text).items()]
+    except (ValueError, AttributeError):
+        raise UserError('label names in JSON must be one object: {"id": "name"}.') from None
+
+
+def _suffix(out: storage.Location) -> str:
+    return os.path.splitext(out)[1].lower()
+
+
+def _columns(block: Predictions) -> dict[str, list[Any]]:
+    scores = [[round(score, 6) for score in row] for row in block.scores]
+    if block.targets is None:
+        return {"id": block.ids, "labels": block.labels, "scores": scores}
+    columns: dict[str, list[Any]] = {"id": block.ids}
+    for index, target in enumerate(block.targets):
+        for name, rows in ((target, block.labels), (target + PROBABILITY_SUFFIX, scores)):
+            while name in columns:  # a target may be called `id`
+                name += "_"
+            # A row without an answer, such as an unreadable image, has empty lists.
+            columns[name] = [row[index] if row else None for row in rows]
+    return columns
+
+
+def _csv_text(blocks: Iterable[Predictions]) -> Iterator[str]:
+    for number, block in enumerate(blocks):
+        columns, text = _columns(block), io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
+        if number == 0:
+            writer.writerow(map(safe_cell, columns))
+        writer.writerows(map(_csv_cell, row) for row in zip(*columns.values(), strict=True))
+        yield text.getvalue()
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, list) and value and isinstance(value[0], str):
+        joined = ";".join(value)
+        if joined.count(";") >= len(value) or joined.startswith(("[", "(", "{", "set(")):
+            return json.dumps(value, ensure_ascii=False).replace(";", "\\u003b")
+        return safe_cell(joined)
+    if isinstance(value, list):
+        return ";".join(map(str, value))
+    return safe_cell(value) if isinstance(value, str) else value
+
+
+def _jsonl_text(blocks: Iterable[Predictions]) -> Iterator[str]:
+    for columns in map(_columns, blocks):
+        rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+        yield "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def _imageclef_text(blocks: Iterable[Predictions]) -> Iterator[str]:
+    """Lines of `id<TAB>C1;C2`, the id being the file's name without its extension."""
+    seen: set[str] = set()
+    for block in blocks:
+        if block.targets is not None:
+            raise UserError("--imageclef needs a run that predicts tags; this one has targets.")
+        lines = []
+        for typed, labels in zip(block.ids, block.labels, strict=True):
+            name = os.path.splitext(os.path.basename(typed))[0] if is_image_file(typed) else typed
+            if name in seen:
+                raise UserError(f"An ImageCLEF submission has each id once, but {name!r} repeats.")
+            seen.add(name)
+            for text in (name, *labels):
+                if any(mark in text for mark in "\t\n;"):
+                    raise UserError(f"An ImageCLEF submission cannot hold {text!r}. Write CSV.")
+            kept = ";".join(labels[:IMAGECLEF_MOST_CONCEPTS])
+            lines.append(f"{safe_cell(name)}\t{safe_cell(kept)}\n")
+        yield "".join(lines)
+
+
+def _write_parquet(blocks: Iterable[Predictions], file: pa.NativeFile) -> None:
+    from pyarrow import parquet
+
+    writer = None
+    try:
+        for block in blocks:
+            columns = _columns(block)
+            if writer is None:
+                pair = [pa.string(), pa.float64()]
+                types = pair * len(block.targets) if block.targets else map(pa.list_, pair)
+                schema = pa.schema(zip(columns, [pa.string(), *types], strict=True))
+                writer = parquet.ParquetWriter(file, schema)
+            writer.write_table(pa.table(columns, schema=writer.schema))
+    finally:
+        if writer is not None:
+            writer.close()
