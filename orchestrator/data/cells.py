@@ -8,12 +8,13 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-Column = pa.Array | pa.ChunkedArray
+Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 # A spreadsheet runs a cell that starts like this, and in some locales `;` starts a cell too.
 FORMULA_START = r"['\s]*[=+\-@\t\r]"

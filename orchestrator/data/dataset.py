@@ -19,7 +19,7 @@ class Dataset:
     targets: Targets | None  # None when read for prediction
     images: list[str] | None = None  # absolute paths, which need not exist
     table: pa.Table | sparse.csr_array | None = None  # feature columns, not yet encoded
-    groups: np.ndarray | None = None  # (rows,) integer codes of --group
+    groups: np.ndarray | None = None  # (rows,) int64 hashes of --group, alike in every file
     folds: np.ndarray | None = None  # (rows,) integer codes of --fold-column
     layout: dict[str, Any] = field(default_factory=dict)  # JSON; a run keeps it to read more files
 

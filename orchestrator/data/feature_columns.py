@@ -3,7 +3,7 @@
 import logging
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,7 @@ _DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+([eE][+-]?[0-9]+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?")
 _LARGEST = float(np.finfo(np.float32).max)
 
-Table = pa.Table | sparse.csr_array
+Table: TypeAlias = pa.Table | sparse.csr_array
 
 
 def read_features(sheet: Sheet, names: list[str], categorical: list[str]) -> tuple[Table, Any]:

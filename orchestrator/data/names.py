@@ -22,8 +22,9 @@ LABEL_LIST = (
 )
 ONE_LABEL = r"(label|tag|cui|concept|class|category|keyword|genre|target|finding)( ?(id|name))?"
 TARGET = r"y ?[0-9]+|y .+|(label|target|class|tag)( ?[0-9]+| .+)"
+NOTE = r"(.* )?(notes?|comments?|remarks?)"
 REMARK = (
-    r"(.* )?(notes?|comments?|remarks?|caption|description|url)"
+    rf"{NOTE}|(.* )?(caption|description|url)"
     r"|scores|width|height|date|timestamp|license|annotator"
 )
 CONFIDENCE = r"confidence|present|value"

@@ -1,5 +1,6 @@
 """Data files, image folders and tables in memory, read as a `Dataset`."""
 
+import hashlib
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -37,7 +38,9 @@ def read_dataset(
         sheet, roles = _open(source, options, layout, with_targets=True)
         data, notes = _read_rows(source, sheet, roles, options, layout)
         data = replace(
-            data, groups=_group_codes(sheet, roles.group), folds=_fold_codes(sheet, roles.fold)
+            data,
+            groups=_group_codes(source, sheet, roles.group),
+            folds=_fold_codes(sheet, roles.fold),
         )
         if roles.labels:
             data, found, label_notes = _with_label_lists(data, sheet, roles, options, layout)
@@ -160,10 +163,7 @@ def _read_rows(
     source: str, sheet: Sheet, roles: Roles, options: DataOptions, layout: Layout | None
 ) -> tuple[Dataset, list[str]]:
     """Ids, and images or features."""
-    if roles.id:
-        ids = _texts(sheet, roles.id)
-    else:
-        ids = [str(row + 1) for row in range(sheet.rows)]
+    ids = _texts(sheet, roles.id) if roles.id else [str(row + 1) for row in range(sheet.rows)]
     if roles.image:
         files = ids if roles.image == roles.id else _texts(sheet, roles.image)
         if "" in files:
@@ -278,22 +278,28 @@ def _with_target_columns(
     return replace(data, targets=targets), found | _inside_labels(targets), notes
 
 
-def _group_codes(sheet: Sheet, name: str | None) -> np.ndarray | None:
-    """A row with a blank cell is a group of its own."""
+def _group_codes(source: str, sheet: Sheet, name: str | None) -> np.ndarray | None:
+    """Hashes, so that a group has one code in every file. A blank cell is a group of its own."""
     if name is None:
         return None
+
+    def hashed(text: str) -> int:
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 2
+
     coded = sheet.coded(name)
-    values = sorted(filter(None, coded.values), key=cells.natural_order)
-    codes = coded.positions(values).astype(np.int64)
-    blank = codes < 0
-    codes[blank] = len(values) + np.arange(blank.sum())
+    codes = np.array([hashed(value) if value else -1 for value in coded.values])[coded.codes]
+    blank = np.flatnonzero(codes < 0)
+    codes[blank] = hashed(f"{os.path.basename(source)!a} {sheet.rows}") + blank
     return codes
 
 
 def _fold_codes(sheet: Sheet, name: str | None) -> np.ndarray | None:
-    if name is not None and "" in (coded := sheet.coded(name)).values:
+    if name is None:
+        return None
+    coded = sheet.coded(name)
+    if "" in coded.values:
         raise UserError(f"data row {coded.first_row('')} has no fold in column {name!r}.")
-    return _group_codes(sheet, name)
+    return coded.positions(sorted(coded.values, key=cells.natural_order))
 
 
 def _frame_sheet(frame: Any) -> Sheet:

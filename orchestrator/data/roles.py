@@ -20,6 +20,7 @@ from workers.errors import UserError
 logger = logging.getLogger(__name__)
 
 _SAMPLE_ROWS = 1000
+_NUMBER = r"^[-+.0-9]+$"
 _FEWEST_GROUPS = 10  # a column called `group` with fewer values is a trial's arm, say
 
 
@@ -192,9 +193,9 @@ def _find_id(
         return
     if files:
         roles.image = roles.id if roles.id in files else files[0]
-    elif wanted or images_exist(roles.id):
-        roles.image = roles.id
-    elif is_named(names.IMAGE, roles.id) and not _has_measurements(sheet, roles.free(sheet)):
+        return
+    named = is_named(names.IMAGE, roles.id) and not _has_measurements(sheet, roles.free(sheet))
+    if wanted or named or images_exist(roles.id):
         roles.image = roles.id
 
 
@@ -240,9 +241,8 @@ def _set_aside(roles: Roles, sheet: Sheet, find_group: bool) -> None:
                     roles.group = name
                     continue
             roles.ignored.append(name)
-        elif is_named(r"(.* )?(notes?|comments?|remarks?)", name) and not _is_bit(sheet, name):
-            if not cells.matches(_sample(sheet, name), r"^[-+.0-9]+$").any():
-                roles.ignored.append(name)
+        elif is_named(names.NOTE, name) and not cells.matches(_sample(sheet, name), _NUMBER).any():
+            roles.ignored.append(name)
 
 
 def _find_targets(roles: Roles, sheet: Sheet) -> None:

@@ -173,7 +173,7 @@ def read_mulan_labels(location: str) -> list[str]:
 
 
 def _mulan_targets(source: str, names: list[str]) -> list[str] | None:
-    """From the XML file beside `source` whose name starts its own: `yeast.xml`, `yeast-test.arff`."""
+    """From the XML file beside `source`: `yeast.xml` for `yeast-test.arff`, or the only one."""
     folder, own = storage.parent(source), os.path.basename(source).lower()
     files = [name for name in storage.list_files(folder) if name.lower().endswith(".xml")]
     matching = [name for name in files if re.match(re.escape(name.lower()[:-4]) + r"[\W_]", own)]

@@ -165,7 +165,7 @@ def _split_uneven(
     named = len(list(filter(None, titles)))
     ends_in_list = named == 2 and names.is_named(names.LABEL_LIST, titles[1])
     glue = "\t" if delimiter == " " else delimiter
-    rows = []
+    rows: list[list[str]] = []
     for line, row in _rows(text, delimiter, strict=True):
         if ends_in_list:
             row = [row[0], glue.join(filter(None, row[1:]))]

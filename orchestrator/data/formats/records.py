@@ -55,7 +55,8 @@ def _from_records(format: str, records: list[Any]) -> Sheet:
         if not isinstance(record, dict):
             raise UserError(f"record {number} is not a JSON object. Write one object a row.")
     keys = list(dict.fromkeys(key for record in records for key in record))
-    names, columns = [], []
+    names: list[str] = []
+    columns: list[cells.Column] = []
     for key in keys:
         values = [record.get(key) for record in records]
         kinds = set(map(type, values))
