@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from orchestrator.config.section import Section
 
@@ -10,21 +10,31 @@ DEPENDENT_METHODS = ("binary_relevance", "powerset", "super_classes", "chain", "
 
 
 class Chains(Section):
-    count: int = Field(10, ge=1, le=1000)
+    count: int = Field(10, ge=1, le=1000, strict=True)
     row_rate: float = Field(1.0, gt=0, le=1)  # share of the rows that each chain learns from
     col_rate: float = Field(1.0, gt=0, le=1)  # share of the features that each chain reads
     # What a link reads of the earlier targets while it learns.
     inputs: Literal["true_labels", "predictions", "out_of_fold"] = "true_labels"
     folds: int = Field(3, ge=2, le=20)  # for out_of_fold
     vote: Literal["majority", "average"] = "majority"
-    beam: int = Field(1, ge=1, le=64)  # paths kept while decoding; 1 is greedy
-    # Of a single chain: the columns' order, a random one, or every target's name.
-    order: Literal["given", "random"] | tuple[str, ...] = "given"
+    beam: int = Field(1, ge=1, le=64, strict=True)  # paths kept while decoding; 1 is greedy
+    # The columns' order, a random one, or every target's name. None: given for one chain, and
+    # random for an ensemble.
+    order: Literal["given", "random"] | tuple[str, ...] | None = None
+
+    @field_validator("order", mode="before")
+    @classmethod
+    def _names(cls, value: Any) -> Any:
+        if isinstance(value, str) and value not in ("given", "random"):
+            value = value.split(",")
+        return [str(name).strip() for name in value] if isinstance(value, list) else value
 
 
 class Base(Section):
     kind: str = "logistic"  # logistic, dense, a short name such as svm, or an import path
     params: dict[str, Any] = Field(default_factory=dict)
+    # Standardize dense features. None: for images, and for the kinds that measure distances.
+    scale: bool | None = None
 
 
 class SuperClasses(Section):
@@ -45,8 +55,6 @@ def unused_keys(recipe: Any) -> dict[str, str]:
     if recipe.method == "chain":
         for key in ("count", "row_rate", "col_rate", "vote"):
             unused[f"chains.{key}"] = "method=ecc"
-    else:
-        unused["chains.order"] = "method=chain"
     if recipe.chains.inputs != "out_of_fold":
         unused["chains.folds"] = "chains.inputs=out_of_fold"
     return unused

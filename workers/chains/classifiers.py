@@ -31,6 +31,7 @@ class OneByOne(Base):
 @dataclass(frozen=True)
 class Classifier(OneByOne):
     prototype: Any  # unfitted; cloned for each link
+    identity: str  # a hash of `prototype`, whose repr may leave settings out
 
     def fit_link(self, features: Matrix, codes: np.ndarray, seed: int, device: str) -> Model:
         from sklearn.base import clone

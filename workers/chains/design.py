@@ -12,6 +12,7 @@ from workers.features import Matrix
 SPARSE_BELOW = 0.12  # the share of non-zeros at which sparse products overtake dense ones
 MAX_ROTATED = 2048  # beyond this many axes the eigenvectors cost more than they save
 GRAM_ROWS = 4096
+LEADING_AXES = 16  # of sparse features
 
 
 @dataclass(frozen=True)
@@ -46,20 +47,62 @@ class Part:
     """Some columns of a design matrix, float32. Parts sit side by side without being joined."""
 
     def __init__(self, matrix: Any, device: Device) -> None:
-        self.width = matrix.shape[1]
+        self.width, self.device = matrix.shape[1], device
         self.matrix = device.put(matrix)
         self.transposed = self.matrix.T if isinstance(matrix, np.ndarray) else device.put(matrix.T)
         values = matrix.data if sparse.issparse(matrix) else matrix
-        is_binary = np.array_equal(values[:8], values[:8] != 0) and np.array_equal(
-            values, values != 0
-        )
+        is_binary = np.array_equal(values, values != 0)
         self.squared_transposed = None if is_binary else device.put((matrix * matrix).T)
 
-    def moments(self, row_weights: Any) -> tuple[Any, Any]:
-        """Weighted sums of each column and of its square, (width, k) each."""
-        first = self.transposed @ row_weights
-        squared = self.squared_transposed
-        return first, first if squared is None else squared @ row_weights
+    def forward(self, weights: Any) -> Any:
+        return self.matrix @ weights
+
+    def backward(self, residuals: Any) -> Any:
+        return self.transposed @ residuals
+
+    def moments(self, row_weights: Any, mass: Any) -> tuple[Any, Any]:
+        """Each column's weighted mean, and its weighted sum of squares about it: (width, k)."""
+        return self._moments(self.transposed, self.squared_transposed, row_weights, mass)
+
+    def _moments(self, columns: Any, squares: Any, row_weights: Any, mass: Any) -> tuple[Any, Any]:
+        first = columns @ row_weights
+        second = first if squares is None else squares @ row_weights
+        mean = first / mass
+        return mean, self.device.xp.maximum(second - mean * first, 1e-6 * second)
+
+
+class SplitPart(Part):
+    """Sparse columns as [their leading principal components, what those leave], never formed."""
+
+    def __init__(self, matrix: sparse.csr_array, axes: np.ndarray, device: Device) -> None:
+        super().__init__(matrix, device)
+        self.leading = axes.shape[1]
+        self.width += self.leading
+        components = (matrix @ axes).T
+        self.axes = device.put(axes)
+        self.components = device.put(components), device.put(components * components)
+
+    def forward(self, weights: Any) -> Any:
+        return self.matrix @ _recombine(self.axes, weights)
+
+    def backward(self, residuals: Any) -> Any:
+        return _split(self.axes, self.transposed @ residuals, self.device.xp)
+
+    def moments(self, row_weights: Any, mass: Any) -> tuple[Any, Any]:
+        mean, spread = super().moments(row_weights, mass)  # the spread is only an upper estimate
+        leading = self._moments(*self.components, row_weights, mass)[1]
+        xp = self.device.xp
+        return _split(self.axes, mean, xp), xp.concatenate([leading, spread])
+
+
+def _split(axes: Any, vectors: Any, xp: Any) -> Any:
+    along = axes.T @ vectors
+    return xp.concatenate([along, vectors - axes @ along])
+
+
+def _recombine(axes: Any, weights: Any) -> Any:
+    along, rest = weights[: axes.shape[1]], weights[axes.shape[1] :]
+    return rest + axes @ (along - axes.T @ rest)
 
 
 @dataclass(frozen=True)
@@ -68,18 +111,19 @@ class Basis:
 
     Dense features are centred and turned onto their principal axes. The L2 penalty is blind to
     both, so the optimum is the same, but a diagonal preconditioner now undoes correlation as well
-    as scale. Sparse features stay as they are.
+    as scale. Sparse features stay as they are, and only their leading axes are split off.
     """
 
-    matrix: Matrix  # (rows, axes) float32
-    centre: np.ndarray | None = None  # (features,)
-    axes: np.ndarray | None = None  # (features, axes), orthonormal columns
+    matrix: Matrix  # (rows, columns) float32
+    axes: np.ndarray | None  # (features, axes), orthonormal columns
+    centre: np.ndarray | None = None  # (features,); None for a sparse matrix
 
     @classmethod
     def of(cls, features: Matrix) -> "Basis":
         rows, width = features.shape
         if sparse.issparse(features) or np.count_nonzero(features) < SPARSE_BELOW * rows * width:
-            return cls(sparse.csr_array(features.astype(np.float32)))
+            table = sparse.csr_array(features.astype(np.float32))
+            return cls(table, _leading_axes(table))
         centre = features.mean(axis=0, dtype=np.float64)
         blocks = [slice(start, start + GRAM_ROWS) for start in range(0, rows, GRAM_ROWS)]
         axes = None
@@ -96,7 +140,7 @@ class Basis:
         for block in blocks:
             centred = features[block] - centre
             matrix[block] = centred if axes is None else centred @ axes
-        return cls(matrix, centre, axes)
+        return cls(matrix, axes, centre)
 
     def take(self, rows: np.ndarray) -> "Basis":
         """`rows` is sorted; all of them cost no copy."""
@@ -104,17 +148,36 @@ class Basis:
             return self
         return replace(self, matrix=self.matrix[rows])
 
+    def part(self, device: Device) -> Part:
+        if self.centre is None and self.axes is not None:
+            return SplitPart(self.matrix, self.axes, device)
+        return Part(self.matrix, device)
+
     def enter(self, weights: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A linear model of the features, (features, k) and (k,), as one of `matrix`."""
-        if self.centre is not None:
+        """A linear model of the features, (features, k) and (k,), as one of `part`."""
+        if self.centre is None:
+            weights = _split(self.axes, weights, np)
+        else:
             bias = bias + self.centre @ weights
-        if self.axes is not None:
-            weights = self.axes.T @ weights
+            weights = weights if self.axes is None else self.axes.T @ weights
         return weights.astype(np.float32), bias.astype(np.float32)
 
     def leave(self, weights: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The inverse of `enter`. The bias is float64: it may cancel large means."""
-        if self.axes is not None:
-            weights = (self.axes @ weights).astype(np.float32)
-        shift = 0.0 if self.centre is None else self.centre @ weights
-        return weights, bias.astype(np.float64) - shift
+        if self.centre is None:
+            return _recombine(self.axes, weights), bias.astype(np.float64)
+        weights = (weights if self.axes is None else self.axes @ weights).astype(np.float32)
+        return weights, bias - self.centre @ weights
+
+
+def _leading_axes(table: sparse.csr_array) -> np.ndarray:
+    """Rough principal axes, by subspace iteration. Any orthonormal ones keep the optimum."""
+    shape = (table.shape[1], min(LEADING_AXES, table.shape[1]))
+    axes = np.random.default_rng(0).standard_normal(shape, np.float32)
+    for _ in range(3):
+        components = table @ axes
+        components -= components.mean(axis=0)
+        axes = np.linalg.qr(table.T @ (components / (abs(components).max() or 1)))[0]
+    components = table @ axes.astype(np.float64)
+    components -= components.mean(axis=0)
+    return (axes @ np.linalg.eigh(components.T @ components)[1]).astype(np.float32)

@@ -20,13 +20,13 @@ class BaseLearner(Learner):
     """Scoring reads only the stored model, never `base`."""
 
     base: Base
-    scale: bool = False  # standardize dense features
+    scale: bool | None = False  # standardize dense features; None: only those of images
     warm: bool = False  # prepare a start for the units
     firm: bool = False  # keep a joint decision clear of the threshold
 
     @property
     def prepares(self) -> bool:
-        return self.scale or self.base.prepares
+        return self.scale is not False or self.base.prepares
 
     @property
     def uses_gpu(self) -> bool:
@@ -34,7 +34,8 @@ class BaseLearner(Learner):
 
     def prepare(self, data: TrainingData, seed: int, device: str) -> Shared:
         scaling = Model()
-        if self.scale and not sparse.issparse(data.features.shard(0)):
+        wanted = bool(data.features.parts) if self.scale is None else self.scale
+        if wanted and not sparse.issparse(data.features.shard(0)):
             from workers.heads.scaling import fit_scaling
 
             scaling.arrays = fit_scaling(data.features, np.flatnonzero(data.split.trainable), seed)
@@ -91,7 +92,9 @@ class ChainLearner(BaseLearner):
                 inputs.set(link, trainer.predict(link, links[-1]))
             elif len(inputs.blanks[link]):
                 given = inputs.codes(link)
-                inputs.set(link, np.where(given == UNKNOWN, trainer.predict(link, links[-1]), given))
+                inputs.set(
+                    link, np.where(given == UNKNOWN, trainer.predict(link, links[-1]), given)
+                )
         model = trainer.finish(links)
         if job.unit.feature_columns is not None:
             model.arrays["feature_columns"] = job.unit.feature_columns

@@ -76,7 +76,9 @@ def indicators(members: Sequence[np.ndarray], n_rows: int) -> np.ndarray:
 
 def _rows_by_column(matrix: sparse.csr_array) -> list[np.ndarray]:
     columns = matrix.tocsc()
-    return [columns.indices[columns.indptr[c] : columns.indptr[c + 1]] for c in range(matrix.shape[1])]
+    return [
+        columns.indices[columns.indptr[c] : columns.indptr[c + 1]] for c in range(matrix.shape[1])
+    ]
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,9 @@ class Logistic(Base):
         scratch["starts"] = {}
         for fold in range(split.fold.max() + 1) or [None]:
             rows = job.rows(split.fold != fold)
-            trainer = _Trainer(Lesson(job, rows, read, Answers(data.targets.take(rows)), None), rough)
+            trainer = _Trainer(
+                Lesson(job, rows, read, Answers(data.targets.take(rows)), None), rough
+            )
             scratch["starts"][fold] = trainer.finish([]).arrays
         return scratch
 
@@ -91,7 +93,7 @@ class _Trainer(Trainer):
             self.basis = Basis.of(lesson.read(lesson.rows))
         else:
             self.basis = shared.take(lesson.rows)
-        self.features = Part(self.basis.matrix, self.device)
+        self.features = self.basis.part(self.device)
         n_inputs = 0 if lesson.inputs is None else self.schema.n_outputs
         self.weights = np.zeros((self.features.width + n_inputs, self.schema.n_outputs), "f4")
         self.bias = np.zeros(self.schema.n_outputs, "f4")
@@ -261,7 +263,7 @@ class _Trainer(Trainer):
 
     def _logits(self, parts: list[Part], weights: np.ndarray, bias: np.ndarray) -> np.ndarray:
         pieces = np.split(weights, [self.features.width])
-        products = (p.matrix @ self.device.put(w) for p, w in zip(parts, pieces, strict=False))
+        products = (p.forward(self.device.put(w)) for p, w in zip(parts, pieces, strict=False))
         return self.device.get(sum(products)) + bias
 
     def _choose(self, logits: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ MAX_LOGIT = 30.0  # keeps exp() finite, and products clear of slow denormal numb
 MAX_MOVE = 6.0  # the first trial of a step moves no logit further
 FLAT_ENOUGH = 0.3  # a line search ends once the slope is down to this share
 LINE_TRIALS = 12
-STALE_AFTER = 0.4  # movement of the logits that calls for a new preconditioner
+STALE_AFTER = 1.5  # movement of the logits that calls for a new preconditioner
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class _Descent:
         """Find the next direction; return each problem's estimated squared error."""
         if self.stale:
             self._precondition()
-        gradient = self._join([part.transposed @ self.residual for part in self.parts])
+        gradient = self._join([part.backward(self.residual) for part in self.parts])
         gradient += self.penalty * self.weights
         bias_gradient = self._sums(self.residual)
         newton = (gradient - self.centre * bias_gradient) * self.scale
@@ -189,19 +189,17 @@ class _Descent:
     def _precondition(self) -> None:
         """The Hessian's diagonal, as if each column were centred where the problem is unsure."""
         self.mass = self._sums(self.curvature) + 1e-4
-        moments = [part.moments(self.curvature) for part in self.parts]
-        first, second = (self._join(pieces) for pieces in zip(*moments, strict=True))
-        self.centre = first / self.mass
-        variance = self.xp.maximum(second - self.centre * first, 1e-6 * second)
-        self.scale = self.mask / (variance + self.penalty)
+        moments = [part.moments(self.curvature, self.mass) for part in self.parts]
+        self.centre, spread = (self._join(pieces) for pieces in zip(*moments, strict=True))
+        self.scale = self.mask / (spread + self.penalty)
         self.drift: Any = 0 * self._total(self.mass)
         self.stale = False
 
     def _forward(self, weights: Any, bias: Any) -> Any:
         start = self.parts[0].width
-        logits = self.parts[0].matrix @ weights[:start]
+        logits = self.parts[0].forward(weights[:start])
         for part in self.parts[1:]:
-            logits += part.matrix @ weights[start : start + part.width]
+            logits += part.forward(weights[start : start + part.width])
             start += part.width
         logits += bias
         return logits
