@@ -33,7 +33,7 @@ class Chains(Section):
 class Base(Section):
     kind: str = "logistic"  # logistic, dense, a short name such as svm, or an import path
     params: dict[str, Any] = Field(default_factory=dict)
-    # Standardize dense features. None: for images, and for the kinds that measure distances.
+    # Bring features to one scale. None: for images, and for the kinds that measure distances.
     scale: bool | None = None
 
 

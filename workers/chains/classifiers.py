@@ -49,7 +49,7 @@ class Classifier(OneByOne):
         try:
             if forest.is_forest(estimator):
                 return Model(forest.grow(estimator, features, codes), {"kind": "forest"})
-            estimator.fit(_dense(features) if dense_only else features, codes)
+            estimator.fit(_offered(features, dense_only), codes)
         except ValueError as error:
             raise UserError(
                 f"The base model {type(estimator).__name__} cannot learn from this data: {error} "
@@ -143,7 +143,7 @@ def _link_scores(
     elif kind == "dense":
         scores[:, seen] = _network_scores(model, features, device)
     else:
-        features = _dense(features) if model.info["dense_only"] else features
+        features = _offered(features, model.info["dense_only"])
         scores[:, seen], decided = _estimator_scores(model.estimators[0], features, len(seen))
     codes = scores.argmax(axis=1) if decided is None else np.array(seen)[decided]
     own = scores[:, 1:] if schema.is_tags else scores
@@ -190,6 +190,12 @@ def _join(features: Matrix, inputs: Any) -> Matrix:
     if sparse.issparse(features):
         return sparse.hstack([features, sparse.csr_array(inputs)], format="csr")
     return np.hstack([features, _dense(inputs)])
+
+
+def _offered(features: Matrix, dense_only: bool) -> Any:
+    if not sparse.issparse(features) or dense_only:
+        return _dense(features)
+    return sparse.csr_matrix(features)  # CatBoost does not know SciPy's sparse arrays
 
 
 def _dense(matrix: Any) -> np.ndarray:

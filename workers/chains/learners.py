@@ -20,7 +20,7 @@ class BaseLearner(Learner):
     """Scoring reads only the stored model, never `base`."""
 
     base: Base
-    scale: bool | None = False  # standardize dense features; None: only those of images
+    scale: bool | None = False  # bring features to one scale; None: only those of images
     warm: bool = False  # prepare a start for the units
     firm: bool = False  # keep a joint decision clear of the threshold
 
@@ -35,7 +35,7 @@ class BaseLearner(Learner):
     def prepare(self, data: TrainingData, seed: int, device: str) -> Shared:
         scaling = Model()
         wanted = bool(data.features.parts) if self.scale is None else self.scale
-        if wanted and not sparse.issparse(data.features.shard(0)):
+        if wanted:
             from workers.heads.scaling import fit_scaling
 
             scaling.arrays = fit_scaling(data.features, np.flatnonzero(data.split.trainable), seed)
@@ -45,6 +45,8 @@ class BaseLearner(Learner):
     def embed(self, shared: Model, block: Matrix, device: str) -> Matrix:
         if not shared.arrays:
             return block.astype(np.float32) if block.dtype == np.float16 else block
+        if "centre" not in shared.arrays:  # sparse: each column's largest value becomes 1
+            return sparse.csr_array(block) @ sparse.diags_array(shared.arrays["factor"])
         from workers.heads.scaling import scale
 
         length = IMAGE_ROW_LENGTH if len(shared.arrays["parts"]) else block.shape[1] ** 0.5
