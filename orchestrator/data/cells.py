@@ -4,6 +4,7 @@
 reading most files, so arrays cross over here as buffers.
 """
 
+import logging
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -13,6 +14,8 @@ from typing import TypeAlias
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+logger = logging.getLogger(__name__)
 
 Column: TypeAlias = pa.Array | pa.ChunkedArray
 
@@ -98,7 +101,7 @@ def matches(text: Column, pattern: str) -> np.ndarray:
 
 def clean_name(text: str) -> str:
     """One spelling for text that looks the same: macOS stores accents as separate characters."""
-    return unicodedata.normalize("NFC", text.strip().strip("\0"))
+    return unicodedata.normalize("NFC", text.replace("\N{NO-BREAK SPACE}", " ").strip("\0").strip())
 
 
 def natural_order(text: str) -> tuple[int, float, str]:
@@ -117,8 +120,9 @@ class Coded:
 
     @classmethod
     def of(cls, column: Column) -> "Coded":
-        encoded = as_text(column).dictionary_encode()
-        return cls(encoded.dictionary.to_pylist(), to_numpy(encoded.indices))
+        encoded = whole(column if is_text(column) else as_text(column)).dictionary_encode("encode")
+        texts = as_text(encoded.dictionary).to_pylist()
+        return cls(texts, to_numpy(encoded.indices)).renamed(texts)
 
     @classmethod
     def of_categories(cls, column: Column) -> "Coded":
@@ -129,6 +133,8 @@ class Coded:
     def renamed(self, names: Sequence[str]) -> "Coded":
         """With `names` for `values`; equal names become one value."""
         values = list(dict.fromkeys(names))
+        if len(values) == len(names):
+            return Coded(values, self.codes)
         return Coded(values, Coded(list(names), self.codes).positions(values))
 
     def positions(self, order: Sequence[str]) -> np.ndarray:
@@ -147,6 +153,23 @@ class Coded:
 def category_name(text: str) -> str:
     number = _WHOLE_WITH_POINT.fullmatch(text)
     return number[1] if number else clean_name(text)
+
+
+def warn_of_look_alikes(where: str, values: Iterable[str]) -> None:
+    """`Sky` and `sky.` may be slips for `sky`, or may not be, so they stay as typed."""
+    first: dict[str, str] = {}
+    pairs = []
+    for value in values:
+        plain = unicodedata.normalize("NFKC", value).casefold().rstrip(".")
+        if len(plain) > 1 and first.setdefault(plain, value) != value:
+            pairs.append(f"{first[plain]} / {value}")
+    if pairs:
+        logger.warning(
+            "In %s, spellings that differ only in letter case, width or a final period are kept "
+            "apart: %s. If they mean the same, spell them alike.",
+            where,
+            listing(pairs),
+        )
 
 
 def listing(names: Sequence[str], most: int = 6) -> str:

@@ -49,7 +49,7 @@ def match_features(sheet: Sheet, kept: dict[str, Any]) -> Table:
     if "numbers" in kept and sheet.matrix_numbers is not None:
         return _renumbered(sheet, range(*kept["numbers"]))
     names = feature_names(kept)
-    found = [sheet.find(name) for name in names]
+    found = sheet.match(names)
     if absent := [name for name, own in zip(names, found, strict=True) if own is None]:
         raise UserError(
             f"the run needs feature columns that are not here: {cells.listing(absent)}. "
@@ -135,6 +135,8 @@ def _typed(sheet: Sheet, name: str, is_categorical: bool | None) -> pa.Array:
                 "so says little. Leave it out with --ignore.",
                 name,
             )
+        if name not in sheet.classes:
+            cells.warn_of_look_alikes(f"column {name!r}", coded.values)
         return cells.strings(coded.values).take(cells.from_numpy(coded.codes))
     too_large = np.abs(numbers) > _LARGEST
     if too_large.any():

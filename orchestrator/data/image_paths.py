@@ -77,7 +77,11 @@ def find_folder(
 
 def locate_images(ids: Sequence[str], folder: str) -> list[str]:
     listings = Listings()
-    paths = (_joined(folder, name) for name in ids)
+    text, prefix = "\n" + "\n".join(ids), folder.rstrip("/") + "/"
+    if any(mark in text for mark in ("\\", "\n/", "./", "//")):
+        paths = [_joined(folder, name) for name in ids]
+    else:
+        paths = [prefix + name for name in ids]
     return [
         path if path.isascii() and path.endswith(_SUFFIXES) else listings.complete(path)
         for path in paths
@@ -89,8 +93,7 @@ def _joined(folder: str, name: str) -> str:
     if name.startswith("/") or "://" in name:
         return name
     if "./" in name or "//" in name:
-        name = os.path.normpath(name)
-        return storage.absolute(f"{folder}/{name}")
+        return storage.absolute(f"{folder}/{os.path.normpath(name)}")
     return f"{folder.rstrip('/')}/{name}"
 
 

@@ -155,6 +155,7 @@ def to_tags(
                 f"labels {cells.listing(undeclared)} are not among the {len(names):,} that the "
                 "file declares."
             )
+        cells.warn_of_look_alikes("the labels", found)
         columns = coded.positions(names)
     owners = np.repeat(owners.astype(np.int32), lengths)
     kept = (columns >= 0) & (owners >= 0)

@@ -27,6 +27,7 @@ REMARK = (
     rf"{NOTE}|(.* )?(caption|description|url)"
     r"|scores|width|height|date|timestamp|license|annotator"
 )
+CONTEXT = r"(patient )?(age|sex|gender)|view( position)?|source|site"
 CONFIDENCE = r"confidence|present|value"
 
 

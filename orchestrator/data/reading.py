@@ -139,7 +139,7 @@ def _open(
         raise UserError("this is a table of features, but the run was trained on images.")
 
     def images_exist(column: str) -> bool:
-        ids = cells.as_text(sheet.column(column)[:20]).to_pylist()
+        ids = sheet.text(column)[:20].to_pylist()
         folder, found = image_paths.find_folder(ids, source, options.images, None)
         return found and any(map(names.is_image_file, image_paths.locate_images(ids, folder)))
 
@@ -163,9 +163,9 @@ def _read_rows(
     source: str, sheet: Sheet, roles: Roles, options: DataOptions, layout: Layout | None
 ) -> tuple[Dataset, list[str]]:
     """Ids, and images or features."""
-    ids = _texts(sheet, roles.id) if roles.id else [str(row + 1) for row in range(sheet.rows)]
+    ids = sheet.text(roles.id).to_pylist() if roles.id else list(map(str, range(1, sheet.rows + 1)))
     if roles.image:
-        files = ids if roles.image == roles.id else _texts(sheet, roles.image)
+        files = ids if roles.image == roles.id else sheet.text(roles.image).to_pylist()
         if "" in files:
             raise UserError(
                 f"data row {files.index('') + 1} names no image in column {roles.image!r}. "
@@ -189,12 +189,6 @@ def _read_rows(
     return Dataset(source, ids, None, table=table, layout={"features": kept}), notes
 
 
-def _texts(sheet: Sheet, name: str) -> list[str]:
-    if not cells.is_scalar(column := sheet.column(name)):
-        raise UserError(f"column {name!r} holds {column.type}; ids must be text or numbers.")
-    return list(cells.as_text(column).to_pylist())
-
-
 def _with_label_lists(
     data: Dataset, sheet: Sheet, roles: Roles, options: DataOptions, layout: Layout | None
 ) -> tuple[Dataset, Layout, list[str]]:
@@ -203,7 +197,7 @@ def _with_label_lists(
     repeats = bool(roles.image and ids_repeat(sheet, roles.image))
     how = "lists"
     if not cells.is_list(lists):
-        text = cells.as_text(lists if cells.is_scalar(lists) else sheet.coded(roles.labels))
+        text = sheet.text(roles.labels)
         if options.separator is not None:
             separator = label_lists.typed_separator(options.separator)
         elif sheet.names == ["id", "labels", "scores"]:  # as `predict` writes
@@ -245,7 +239,7 @@ def _inside_labels(targets: Targets) -> Layout:
 
 def _one_row_an_image(data: Dataset, sheet: Sheet, column: str) -> tuple[Dataset, np.ndarray]:
     """The first row of each image, and the new place of every row."""
-    owners = cells.to_numpy(cells.as_text(sheet.column(column)).dictionary_encode().indices)
+    owners = cells.to_numpy(sheet.text(column).dictionary_encode().indices)
     first = np.unique(owners, return_index=True)[1]
     return data if len(first) == len(data) else data.take(first), owners
 
@@ -264,8 +258,8 @@ def _with_target_columns(
         not cells.is_text(column) for column in getattr(data.table, "columns", [])
     )
     targets, notes = read_targets(sheet, roles.targets, reading, has_features, forced)
-    if layout is not None:  # the run's spelling, where this file has another letter case
-        spelling = {sheet.find(name): name for name in layout["targets"]}
+    if layout is not None:  # the run's spelling, where this file has another
+        spelling = dict(zip(sheet.match(layout["targets"]), layout["targets"], strict=True))
         own = tuple(spelling.get(name, name) for name in roles.targets)
         targets = replace(targets, schema=replace(targets.schema, names=own))
     elif targets.schema.classes is not None:

@@ -20,6 +20,7 @@ from workers.errors import UserError
 logger = logging.getLogger(__name__)
 
 _SAMPLE_ROWS = 1000
+_BIT = r"^[01](\.0)?$"
 _NUMBER = r"^[-+.0-9]+$"
 _FEWEST_GROUPS = 10  # a column called `group` with fewer values is a trial's arm, say
 
@@ -63,6 +64,9 @@ def assign_roles(
     if not with_targets:
         return roles
 
+    chosen, scores = sheet.names[1::2], sheet.names[2::2]
+    if scores == [name + names.PROBABILITY_SUFFIX for name in chosen]:  # as `predict` writes
+        roles.targets, roles.ignored = roles.targets or chosen, roles.ignored + scores
     _set_aside(roles, sheet, find_group=layout is None or not layout["group"])
     if not (roles.labels or roles.targets):
         _find_targets(roles, sheet)
@@ -98,12 +102,16 @@ def _from_options(sheet: Sheet, options: DataOptions, with_targets: bool) -> Rol
         if name and (name == roles.labels or name in roles.targets):
             raise UserError(f"column {name!r} is named as labels and as the id or the fold.")
     roles.features = _untaken(roles, sheet.select(options.features, "--features"))
+    # Where only some of the targets are chosen, the others would leak into the features.
+    siblings = sheet.targets or [name for name in sheet.columns if is_named(names.TARGET, name)]
+    if roles.targets and set(roles.targets) <= set(siblings):
+        roles.ignored += _untaken(roles, siblings)
     return roles
 
 
 def _from_layout(roles: Roles, sheet: Sheet, layout: dict[str, Any], with_targets: bool) -> None:
     def own(columns: list[str | None]) -> list[str]:
-        return _untaken(roles, [found for name in columns if name and (found := sheet.find(name))])
+        return _untaken(roles, list(filter(None, sheet.match(list(filter(None, columns))))))
 
     def first(key: str) -> str | None:
         return next(iter(own([layout[key]])), None)
@@ -115,7 +123,8 @@ def _from_layout(roles: Roles, sheet: Sheet, layout: dict[str, Any], with_target
     roles.group = roles.group or first("group")
     if with_targets and not (roles.labels or roles.targets):
         roles.labels, roles.targets = first("labels"), own(layout["targets"])
-        absent = [name for name in layout["targets"] if not sheet.find(name)]
+        matched = zip(layout["targets"], sheet.match(layout["targets"]), strict=True)
+        absent = [name for name, found in matched if not found]
         if absent and not layout["tags"]:
             raise UserError(f"the run's target columns {cells.listing(absent)} are not here.")
         if absent and roles.targets:
@@ -227,8 +236,7 @@ def _set_aside(roles: Roles, sheet: Sheet, find_group: bool) -> None:
     for name in roles.free(sheet):
         if name not in sheet.columns:
             continue  # the words of a sparse file
-        probability_of = name.removesuffix(names.PROBABILITY_SUFFIX)
-        if is_named(names.FOLD, name) or (probability_of != name and sheet.find(probability_of)):
+        if is_named(names.FOLD, name):
             roles.ignored.append(name)
         elif is_named(names.ONE_LABEL, name) and not (roles.labels or roles.targets):
             continue
@@ -277,7 +285,9 @@ def _find_targets(roles: Roles, sheet: Sheet) -> None:
         roles.labels = single[0]
     elif only_ids and len(free) == 1 and not flags:
         roles.labels = free[0]
-    elif only_ids and len(flags) > max(2, len(free) / 2):
+    elif roles.image and len(single) > 1 and ids_repeat(sheet, roles.image):
+        pass  # pairs, with the label in one of several columns
+    elif only_ids and _is_tags_with_context(sheet, flags, [n for n in free if not is_flag[n]]):
         roles.targets = flags
     elif only_ids and len(numbered) < 2:
         roles.targets = [name for name in free if is_flag[name] or _holds_classes(sheet, name)]
@@ -296,6 +306,19 @@ def _find_targets(roles: Roles, sheet: Sheet) -> None:
             "--labels, or one column a target with --targets A,B,C. "
             f"The columns are {cells.listing(sheet.names, 20)}."
         )
+
+
+def _is_tags_with_context(sheet: Sheet, flags: list[str], others: list[str]) -> bool:
+    """Whether the columns beside the 0/1 ones only describe the image, as an age does."""
+    if len(flags) <= max(2, len(others)):
+        return False
+    if any(
+        2 * cells.matches(_sample(sheet, n), _BIT).sum() > len(_sample(sheet, n)) for n in others
+    ):
+        return False  # classes 0, 1 and 2 are a target too
+    return len(flags) >= 5 * len(others) or any(
+        is_named(names.CONTEXT, name) or not _holds_classes(sheet, name) for name in others
+    )
 
 
 def ids_repeat(sheet: Sheet, name: str) -> bool:

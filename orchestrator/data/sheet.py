@@ -2,6 +2,7 @@
 
 import csv
 import fnmatch
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -56,21 +57,33 @@ class Sheet:
             return self.columns[name]
         return cells.from_numpy(self._by_column[:, [self.matrix_names[name]]].toarray().ravel())
 
+    def text(self, name: str) -> pa.Array:
+        return cells.as_text(self._scalars(name))
+
     def coded(self, name: str) -> cells.Coded:
         """A column as categories."""
+        return cells.Coded.of_categories(self._scalars(name))
+
+    def _scalars(self, name: str) -> cells.Column:
         if not cells.is_scalar(column := self.column(name)):
             raise UserError(
                 f"column {name!r} holds {column.type}, where one value a row is needed. "
                 "Name a column of label lists with --labels; leave others out with --ignore."
             )
-        return cells.Coded.of_categories(column)
+        return column
 
     def find(self, name: str) -> str | None:
-        """The column called `name`, exactly or else in another letter case."""
+        """The column called `name`, exactly, or else in another letter case or spacing."""
         name = cells.clean_name(name)
         if name in self.columns or name in self.matrix_names:
             return name
-        return self._by_folded_name.get(name.casefold())
+        return self._by_folded_name.get(_folded(name))
+
+    def match(self, names: Sequence[str]) -> list[str | None]:
+        """As `find` for each name, but a column that is one of `names` stands for no other."""
+        exact = set(names)
+        found = ((name, self.find(name)) for name in names)
+        return [None if own != name and own in exact else own for name, own in found]
 
     def require(self, name: str, flag: str) -> str:
         found = self.find(name)
@@ -105,8 +118,12 @@ class Sheet:
 
     @cached_property
     def _by_folded_name(self) -> dict[str, str]:
-        counts = Counter(name.casefold() for name in self.names)
-        return {name.casefold(): name for name in self.names if counts[name.casefold()] == 1}
+        counts = Counter(map(_folded, self.names))
+        return {_folded(name): name for name in self.names if counts[_folded(name)] == 1}
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.casefold())
 
 
 def refuse_repeats(names: Sequence[str]) -> None:

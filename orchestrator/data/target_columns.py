@@ -171,6 +171,8 @@ def _read_classes(sheet: Sheet, names: list[str]) -> Targets:
         order = sheet.classes.get(name) or sorted(
             filter(None, coded.values), key=cells.natural_order
         )
+        if name not in sheet.classes:
+            cells.warn_of_look_alikes(f"column {name!r}", order)
         classes.append(tuple(order))
         codes.append(coded.positions(order))
     return Targets.from_codes(Schema(tuple(names), tuple(classes)), np.column_stack(codes))

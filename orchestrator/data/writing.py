@@ -24,7 +24,6 @@ from workers.errors import UserError
 
 __all__ = ["check_output", "read_label_names", "safe_cell", "write_predictions"]
 
-IMAGECLEF_MOST_CONCEPTS = 100  # the task's validator refuses a longer line
 _SUFFIXES = (".csv", ".parquet", ".jsonl")
 _IMAGECLEF_SUFFIXES = (".txt", ".tsv", ".csv")
 
@@ -171,8 +170,7 @@ def _imageclef_text(blocks: Iterable[Predictions]) -> Iterator[str]:
             for text in (name, *labels):
                 if any(mark in text for mark in "\t\n;"):
                     raise UserError(f"An ImageCLEF submission cannot hold {text!r}. Write CSV.")
-            kept = ";".join(labels[:IMAGECLEF_MOST_CONCEPTS])
-            lines.append(f"{safe_cell(name)}\t{safe_cell(kept)}\n")
+            lines.append(f"{safe_cell(name)}\t{safe_cell(';'.join(labels))}\n")
         yield "".join(lines)
 
 

@@ -54,8 +54,11 @@ def read(text: str, source: str, options: DataOptions) -> Sheet:
     is_sparse = any(line.startswith("{") for _, line in rows)
     sheet = _read_sparse(rows, attributes) if is_sparse else _read_dense(rows, attributes)
     sheet.classes = {a.name: a.classes for a in attributes if a.classes is not None}
-    if not options.targets and not options.labels:
+    try:
         sheet.targets = _mulan_targets(source, names) or _meka_targets(lines[0][1], names)
+    except UserError:
+        if not (options.targets or options.labels):
+            raise
     return sheet
 
 

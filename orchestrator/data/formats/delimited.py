@@ -19,6 +19,7 @@ from workers.errors import UserError
 _SAMPLE_ROWS = 50
 _FORMATS = {",": "CSV", "\t": "TSV", ";": "CSV with ';'", "|": "CSV with '|'", " ": "text"}
 _KNOWN_NAME = "|".join([names.IMAGE, names.ID, names.LABEL_LIST, names.ONE_LABEL])
+_TOTAL = r"((grand )?totals?|sum):?"
 _ONE_HEADER = "The column names must be on the first line, with no title or second header."
 
 csv.field_size_limit(max(csv.field_size_limit(), 2**30))  # a row may have thousands of labels
@@ -27,6 +28,8 @@ csv.field_size_limit(max(csv.field_size_limit(), 2**30))  # a row may have thous
 def read(text: str, header: str | None = None) -> Sheet:
     if text.startswith("```"):
         raise UserError("line 1 is a Markdown code fence (```). Remove the fences.")
+    if comments := re.match(r"(# [^\t,;|\n]*\n)+", text):  # blank lines keep the line numbers
+        text = "\n" * comments[0].count("\n") + text[comments.end() :]
     if hint := re.match(r'"?sep=([,;|\t])"?\n', text):  # Excel's way to name the delimiter
         delimiter, text = hint[1], text[hint.end() - 1 :]
     else:
@@ -138,7 +141,11 @@ def _is_header(sample: list[list[str]]) -> bool:
         return True
     if any(names.is_named(f"{names.LABEL_LIST}|{names.ID}|{names.IMAGE}", c) for c in first[1:]):
         return True
-    if re.search("[0-9]", first[0]) and all(re.search("[0-9]", row[0]) for row in rest):
+    if len(first) == 1 and all(len(row) == 1 for row in rest):
+        return False
+    if rest and all(re.search("[0-9]", row[0]) for row in sample):
+        return False
+    if len(first) == 2 and (re.search("[0-9]{2}", first[0]) or re.search("[;|]", first[1])):
         return False
     # A header's names do not come back as labels.
     later = {label.strip() for row in rest for cell in row[1:] for label in re.split("[;,|]", cell)}
@@ -205,6 +212,10 @@ def _named(titles: list[str], columns: list[cells.Column]) -> tuple[list[str], l
         names.is_named(f"{names.IMAGE}|{names.ID}", title) for title in titles
     ):
         raise UserError(f"data row 1 holds column names ({cells.listing(top)}). {_ONE_HEADER}")
+    if len(top) > 1 and all(re.fullmatch(r"[-:\s]*|[(\[][^'\"]*[)\]]", cell) for cell in top):
+        raise UserError("data row 1 holds units or dashes, not data. Remove that row.")
+    if len(top) > 2 and re.fullmatch(_TOTAL, columns[0][-1].as_py().strip(), re.IGNORECASE):
+        raise UserError(f"data row {len(columns[0])}, the last, holds totals. Remove that row.")
     repeats = np.ones(len(columns[0]), bool)
     for title, column in kept[:3]:
         repeats &= cells.to_numpy(pc.equal(column, cells.strings([title])[0]))

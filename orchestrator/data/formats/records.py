@@ -1,6 +1,7 @@
 """JSON Lines, JSON arrays of records, and COCO annotations."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -14,9 +15,13 @@ _CONSTANTS = {"Infinity": "inf", "-Infinity": "-inf"}  # NaN becomes null
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=_CONSTANTS.get)
 # Stands for boxes and the like, which are of no use as labels or features.
 _NESTED = pa.list_(pa.struct([]))
+_ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+_SAMPLE_CHARACTERS = 200_000
 
 
 def read_lines(text: str) -> Sheet:
+    with suppress(ValueError, KeyError, IndexError, AttributeError, RecursionError):
+        return _read_uniform_lines(text)
     records = []
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
@@ -28,6 +33,27 @@ def read_lines(text: str) -> Sheet:
                     f"line {number} is not JSON ({reason}). Write one object a line."
                 ) from None
     return _from_records("JSON Lines", records)
+
+
+def _read_uniform_lines(text: str) -> Sheet:
+    """Several times faster, for flat records whose fields keep the types of the first lines."""
+    from pyarrow import json as arrow_json
+
+    types: dict[str, pa.DataType | None] = {}
+    for line in text[: text.rfind("\n", 0, _SAMPLE_CHARACTERS)].split("\n"):
+        for key, value in json.loads(line).items():
+            types.setdefault(key, None)
+            if value is not None and value != []:
+                is_list = isinstance(value, list)
+                kind = _ARROW_TYPES[type(value[0] if is_list else value)]
+                if types[key] != pa.float64():
+                    types[key] = pa.list_(kind) if is_list else kind
+    schema = pa.schema([(key, kind or pa.string()) for key, kind in types.items()])
+    table = arrow_json.read_json(
+        pa.BufferReader(text.encode()),
+        parse_options=arrow_json.ParseOptions(schema, unexpected_field_behavior="error"),
+    )
+    return Sheet.of_table("JSON Lines", table)
 
 
 def read_document(text: str) -> Sheet:
