@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pyarrow import fs
 
 from orchestrator import storage
-from orchestrator.data.names import is_image_file
+from orchestrator.data.columns.names import is_image_file
 from workers.errors import UserError
 from workers.vision.decoding import IMAGE_SUFFIXES
 

@@ -13,13 +13,15 @@ import pyarrow as pa
 from scipy import sparse
 
 from orchestrator import storage
-from orchestrator.data import cells, feature_columns, image_paths, label_lists, names
+from orchestrator.data import cells, image_paths
+from orchestrator.data.columns import feature_columns, label_lists, names
+from orchestrator.data.columns.assignment import assign_roles
+from orchestrator.data.columns.roles import Roles
+from orchestrator.data.columns.target_columns import Reading, is_flag_column, meaning, read_targets
 from orchestrator.data.dataset import Dataset
 from orchestrator.data.formats.detect import read_sheet
 from orchestrator.data.options import DataOptions
-from orchestrator.data.roles import Roles, assign_roles, ids_repeat
 from orchestrator.data.sheet import Sheet
-from orchestrator.data.target_columns import Reading, is_flag_column, meaning, read_targets
 from workers.errors import UserError
 from workers.targets import Targets
 
@@ -194,7 +196,7 @@ def _with_label_lists(
 ) -> tuple[Dataset, Layout, list[str]]:
     assert roles.labels is not None
     lists, separator, known = sheet.column(roles.labels), None, layout or {}
-    repeats = bool(roles.image and ids_repeat(sheet, roles.image))
+    repeats = bool(roles.image and sheet.repeats(roles.image))
     how = "lists"
     if not cells.is_list(lists):
         text = sheet.text(roles.labels)

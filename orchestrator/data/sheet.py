@@ -14,6 +14,8 @@ from scipy import sparse
 from orchestrator.data import cells
 from workers.errors import UserError
 
+SAMPLE_ROWS = 1000
+
 
 @dataclass
 class Sheet:
@@ -63,6 +65,17 @@ class Sheet:
     def coded(self, name: str) -> cells.Coded:
         """A column as categories."""
         return cells.Coded.of_categories(self._scalars(name))
+
+    def sample(self, name: str) -> pa.Array:
+        """The first cells as text; none for a column of lists or of the sparse matrix."""
+        column = self.columns.get(name)
+        if column is None or not cells.is_scalar(column):
+            return cells.strings([])
+        return cells.as_text(column[:SAMPLE_ROWS])
+
+    def repeats(self, name: str) -> bool:
+        """Whether so many ids come again that a row must be one pair of an image and a label."""
+        return bool(len(self.text(name).unique()) <= 0.9 * self.rows)
 
     def _scalars(self, name: str) -> cells.Column:
         if not cells.is_scalar(column := self.column(name)):

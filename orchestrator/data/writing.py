@@ -15,9 +15,9 @@ import pyarrow as pa
 from orchestrator import storage
 from orchestrator.data import cells
 from orchestrator.data.cells import safe_cell
+from orchestrator.data.columns.names import PROBABILITY_SUFFIX, is_image_file
 from orchestrator.data.formats import delimited
 from orchestrator.data.formats.detect import read_text, suffix_of
-from orchestrator.data.names import PROBABILITY_SUFFIX, is_image_file
 from orchestrator.data.reading import naming
 from orchestrator.predictions import Predictions
 from workers.errors import UserError

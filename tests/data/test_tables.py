@@ -45,6 +45,17 @@ def test_a_target_that_is_not_chosen_is_not_a_feature(tmp_path):
     assert read(tmp_path, TABLE, targets="y1").table.column_names == ["size", "colour"]
 
 
+def test_a_counter_and_copies_of_the_labels_are_not_features(tmp_path):
+    rows = [f"{n},{n % 3},{'war;drama' if n % 2 else 'drama'},{n % 2},0\n" for n in range(20)]
+    data = read(tmp_path, "film,length,genres,war,drama\n" + "".join(rows))
+    assert data.table.column_names == ["length", "drama"]
+
+
+def test_nan_among_numbered_classes_is_unknown(tmp_path):
+    data = read(tmp_path, "x,y1,y2\n.5,2.0,NA\n.2,nan,b\n")
+    assert answers(data.targets) == [["y1=2", "y2=NA"], ["y2=b"]]
+
+
 @pytest.mark.parametrize("targets", ["y1,y2", "y*", "y1..y2", " Y1, Y2"])
 def test_targets_by_name_pattern_or_range(tmp_path, targets):
     assert read(tmp_path, TABLE, targets=targets).targets.schema.names == ("y1", "y2")

@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from orchestrator.data import cells, names
+from orchestrator.data import cells
+from orchestrator.data.columns import names
 from orchestrator.data.sheet import Sheet
 from workers.errors import UserError
 

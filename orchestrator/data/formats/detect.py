@@ -7,8 +7,8 @@ import zlib
 import pyarrow as pa
 
 from orchestrator import storage
+from orchestrator.data.columns.names import is_image_file
 from orchestrator.data.formats import arff, delimited, libsvm, records
-from orchestrator.data.names import is_image_file
 from orchestrator.data.options import DataOptions
 from orchestrator.data.sheet import Sheet
 from workers.errors import UserError

@@ -1,5 +1,6 @@
 """One column a target: 0/1 columns are tags, and any others make the data multi-dimensional."""
 
+import logging
 import re
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from orchestrator.data import cells, limits
 from orchestrator.data.sheet import Sheet
 from workers.errors import UserError
 from workers.targets import Schema, Targets
+
+logger = logging.getLogger(__name__)
 
 _MEANINGS = {
     **dict.fromkeys(["1", "+1", "true", "yes", "x"], "present"),
@@ -168,9 +171,18 @@ def _read_classes(sheet: Sheet, names: list[str]) -> Targets:
     classes, codes = [], []
     for name in names:
         coded = sheet.coded(name)
-        order = sheet.classes.get(name) or sorted(
-            filter(None, coded.values), key=cells.natural_order
-        )
+        found = sorted(filter(None, coded.values), key=cells.natural_order)
+        words = [value for value in found if cells.natural_order(value)[0]]
+        if len(words) == 1 and words[0].lower() == "nan":  # how NumPy writes a missing number
+            found.pop()
+        elif len(words) == 1 < len(found) and meaning(words[0]) == "unknown":
+            logger.warning(
+                "In column %r, %r is a class beside the numbers. If it means unknown, leave those "
+                "cells blank.",
+                name,
+                words[0],
+            )
+        order = sheet.classes.get(name) or found
         if name not in sheet.classes:
             cells.warn_of_look_alikes(f"column {name!r}", order)
         classes.append(tuple(order))

@@ -12,20 +12,26 @@ IMAGE = (
     r"|path|fname"
 )
 ID = r"(.* )?(id|uid|uuid|guid)|idx|index|(row|sample|record) ?(id|no|number)|row|unnamed 0"
+KEY = r"name|sample|instance|key|code|no|number"
 FOLD = (
-    r"((cv|k|test) ?)?folds?( ?(id|no|number|index))?|split|subset|partition|is (valid|test|train)"
+    r"((cv|k|test) ?)?folds?( ?(id|no|number|index|[0-9]+))?|cv"
+    r"|split|subset|partition|is (valid|test|train)"
 )
 GROUP = r"(group|patient|subject)( ?(id|no|number))?"
+COUNT = r"(n|num|number|count|total) .*|.* count"
 LABEL_LIST = (
-    r"(.* )?(labels|tags|cuis|concepts|classes|categories|keywords|genres|targets|findings)"
+    rf"(?!{COUNT})(.* )?(labels|tags|cuis|concepts"
+    r"|classes|categories|keywords|genres|targets|findings)"
     r"|(label|tag|concept|class|category|attribute) ?(ids|names|list)"
 )
 ONE_LABEL = r"(label|tag|cui|concept|class|category|keyword|genre|target|finding)( ?(id|name))?"
+SLOT = r"(label|tag|concept|keyword|genre|finding) ?[0-9]+"
 TARGET = r"y ?[0-9]+|y .+|(label|target|class|tag)( ?[0-9]+| .+)"
 NOTE = r"(.* )?(notes?|comments?|remarks?)"
 REMARK = (
     rf"{NOTE}|(.* )?(caption|description|url)"
     r"|scores|width|height|date|timestamp|license|annotator"
+    rf"|{COUNT}|[xy] ?(min|max)|bbox"
 )
 CONTEXT = r"(patient )?(age|sex|gender)|view( position)?|source|site"
 CONFIDENCE = r"confidence|present|value"

@@ -1,7 +1,10 @@
 """A column that lists each row's labels."""
 
 import ast
+import csv
+import itertools
 import json
+import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -16,10 +19,12 @@ from orchestrator.data import cells, limits
 from workers.errors import UserError
 from workers.targets import Targets
 
-MARKS = "\t;|,"  # the first that occurs is the separator
+logger = logging.getLogger(__name__)
+
+MARKS = "\t;|,\n"  # the first that occurs is the separator
 NONE = ""
 _TYPED = {"space": " ", "tab": "\t", "\\t": "\t", "none": NONE}
-_BRACKETED = r"""^(\[[^\[\]]*\]|[\[({]\s*['"](?s:.*)[\])}]|set\(\))$"""
+_BRACKETED = r"""^(\[[^\[\]]*\]|\{[^{}]*\}|[\[({]\s*['"](?s:.*)[\])}]|set\(\))$"""
 _STRING = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 
 
@@ -77,19 +82,44 @@ def _space_or_none(text: pa.Array, ids_repeat: bool) -> str:
     phrases = [cell.split() for cell in pc.unique(text).to_pylist() if cell]
     uses = Counter(word for phrase in phrases for word in set(phrase))
     are_codes = all(re.search("[0-9]", word) for word in uses)
-    if are_codes or (len(uses) < len(phrases) and not ids_repeat):
+    if are_codes:
+        return " "
+    if len(uses) < len(phrases) and not ids_repeat:
+        _warn_of_phrases(phrases, uses)
         return " "
     if ids_repeat:
         return NONE
     if max(uses.values()) == 1 and len(text) >= 2 * len(phrases):
         return NONE
     if uses.total() >= 3 * len(phrases) and uses.total() >= 1.5 * len(uses):
+        _warn_of_phrases(phrases, uses)
         return " "
     example = " ".join(next(phrase for phrase in phrases if len(phrase) > 1))
     raise UserError(
         f"{example[:60]!r} could be one label or several. Pass --separator space to split at "
         "spaces, or --separator none to keep each cell whole."
     )
+
+
+def _warn_of_phrases(phrases: list[list[str]], uses: Counter[str]) -> None:
+    neighbours = Counter(pair for phrase in phrases for pair in itertools.pairwise(phrase))
+    fixed = [f"{a} {b}" for (a, b), n in neighbours.items() if 2 < n == uses[a] == uses[b]]
+    if fixed:
+        logger.warning(
+            "Labels are split at spaces, even in %s, whose words never occur apart. If that is "
+            "one label, put ';' between labels.",
+            cells.listing(fixed),
+        )
+
+
+def join_slots(columns: Sequence[pa.Array]) -> pa.Array | None:
+    """Lists from columns such as `label1`, `label2`, if they draw distinct words from one stock."""
+    rows = [list(filter(None, row)) for row in zip(*(c.to_pylist() for c in columns), strict=True)]
+    first, *others = (set(column.unique().to_pylist()) - {""} for column in columns)
+    shared = [word for word in first & set().union(*others) if cells.natural_order(word)[0]]
+    if shared and all(len(set(row)) == len(row) for row in rows):
+        return cells.string_lists(rows)
+    return None
 
 
 def split_cells(text: pa.Array, separator: str) -> pa.Array:
@@ -122,6 +152,8 @@ def _list_items(cell: str, row: int) -> list[str]:
         items = json.loads(cell)
         if all(isinstance(item, str | int) for item in items):
             return [str(item) for item in items]
+    if cell.startswith("{") and "'" not in inner and ":" not in inner:  # PostgreSQL's arrays
+        return next(csv.reader([inner.replace("\n", " ")], skipinitialspace=True))
     # NumPy prints lists without commas, where Python would join the strings.
     if not re.sub(r"np\.str_\(|[,\s)]", "", re.sub(_STRING, "", inner)):
         with suppress(ValueError, SyntaxError):
@@ -141,7 +173,9 @@ def to_tags(
     limits.check_limit(
         "labels", len(coded.values), limits.MAX_LABELS, "Check --labels and --separator."
     )
-    coded = coded.renamed([cells.category_name(value) for value in coded.values])
+    are_whole = all(re.fullmatch(r"(-?[0-9]+(\.0)?)?", value) for value in coded.values)
+    clean = cells.category_name if are_whole else cells.clean_name
+    coded = coded.renamed([clean(value) for value in coded.values])
     if set(coded.values) == {"0", "1"} and lengths.min() == lengths.max() > 2:
         # Indicator vectors such as [0, 1, 1]: the labels are the positions.
         names = [str(position) for position in range(lengths[0])]
