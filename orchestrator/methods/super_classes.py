@@ -8,6 +8,7 @@ from scipy import special
 
 from orchestrator.config.chains import SuperClasses
 from workers.chains.learners import BaseLearner, ChainLearner, number_rows
+from workers.chains.links import deal_folds
 from workers.features import Features
 from workers.targets import UNKNOWN, Targets
 from workers.units import Split, TrainingData, Unit, fit_unit
@@ -39,10 +40,10 @@ def find_groups(
 def _residuals(data: TrainingData, rows: np.ndarray, learner: BaseLearner, seed: int) -> np.ndarray:
     """(rows, outputs) truth less the out-of-fold probability of one base model a target."""
     targets = data.targets.take(rows)
-    _, groups = np.unique(data.split.group[rows], return_inverse=True)
-    if groups.max() + 1 < FOLDS:
+    groups = data.split.group[rows]
+    fold = deal_folds(groups, FOLDS, seed)
+    if fold.max() + 1 < FOLDS:
         return np.zeros(targets.positives.shape, np.float32)
-    fold = np.random.default_rng(seed).permutation(groups.max() + 1)[groups] % FOLDS
     every = np.ones(len(rows), bool)
     split = Split(every, groups, fold, scored=every, reported=~every, refit=False)
     features = replace(Features.of(data.features.take(rows)), parts=data.features.parts)

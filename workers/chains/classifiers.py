@@ -82,8 +82,8 @@ class Dense(OneByOne):
 
 class _Trainer(Trainer):
     def __init__(self, base: OneByOne, lesson: Lesson) -> None:
-        self.base, self.lesson, self.schema = base, lesson, lesson.answers.schema
-        self.features = lesson.read(lesson.rows)
+        super().__init__(lesson)
+        self.base, self.features = base, lesson.read(lesson.rows)
         self.latest = 0, self.features
 
     def fit(self, link: int, hidden: np.ndarray | None = None) -> Model:
@@ -109,9 +109,9 @@ class _Trainer(Trainer):
         )
 
     def _design(self, link: int) -> Matrix:
-        inputs, visible = self.lesson.inputs, self.lesson.visible(link)
-        if inputs is not None and self.latest[0] != visible:
-            self.latest = visible, _join(self.features, inputs.leading(visible))
+        visible = self.lesson.visible(link)
+        if self.latest[0] != visible:
+            self.latest = visible, _join(self.features, self.inputs.leading(visible))
         return self.latest[1]
 
 

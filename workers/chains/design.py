@@ -1,5 +1,6 @@
 """The matrices that the logistic solver multiplies by: on any device, sparse or dense."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -93,6 +94,16 @@ class SplitPart(Part):
         leading = self._moments(*self.components, row_weights, mass)[1]
         xp = self.device.xp
         return _split(self.axes, mean, xp), xp.concatenate([leading, spread])
+
+
+def forward(parts: Sequence[Part], weights: Any) -> Any:
+    """The parts, side by side, times the leading rows of `weights`."""
+    start = parts[0].width
+    product = parts[0].forward(weights[:start])
+    for part in parts[1:]:
+        product += part.forward(weights[start : start + part.width])
+        start += part.width
+    return product
 
 
 def _split(axes: Any, vectors: Any, xp: Any) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from workers.chains import classifiers, decoding, logistic
-from workers.chains.links import Answers, Base, Lesson, LinkScorer, Trainer, commit
+from workers.chains.links import Answers, Base, Lesson, LinkScorer, commit
 from workers.features import Features, Matrix
 from workers.targets import UNKNOWN, Schema, Targets
 from workers.units import Job, Learner, Model, Shared, TrainingData
@@ -63,7 +63,7 @@ class BaseLearner(Learner):
 
     def _lesson(self, job: Job, rows: np.ndarray, targets: Targets) -> Lesson:
         read = self._reader(job.data.features, job.shared.model, job.unit.feature_columns)
-        return Lesson(job, rows, read, Answers(targets), None)
+        return Lesson(job, rows, read, Answers(targets))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,41 +76,12 @@ class ChainLearner(BaseLearner):
 
     def fit(self, job: Job, rows: np.ndarray, watch: np.ndarray, earlier: Sequence[Model]) -> Model:
         lesson = self._lesson(job, rows, job.data.targets.take(rows).select(job.unit.columns))
-        inputs = None if self.inputs == "none" else lesson.answers.copy()
-        lesson = replace(
-            lesson,
-            inputs=inputs,
-            self_fed=self.inputs in ("predictions", "out_of_fold"),
-            earlier=earlier[-1] if earlier else None,
-        )
-        trainer, links, count = self.base.trainer(lesson), [], len(job.unit.columns)
-        for link in range(count):
-            links.append(trainer.fit(link))
-            if inputs is None or link == count - 1:
-                continue
-            if self.inputs == "out_of_fold":
-                inputs.set(link, self._out_of_fold(trainer, lesson, link))
-            elif self.inputs == "predictions":
-                inputs.set(link, trainer.predict(link, links[-1]))
-            elif len(inputs.blanks[link]):
-                given = inputs.codes(link)
-                inputs.set(
-                    link, np.where(given == UNKNOWN, trainer.predict(link, links[-1]), given)
-                )
-        model = trainer.finish(links)
+        start = earlier[-1] if earlier else None
+        lesson = replace(lesson, feed=self.inputs, folds=self.folds, earlier=start)
+        model = self.base.trainer(lesson).train()
         if job.unit.feature_columns is not None:
             model.arrays["feature_columns"] = job.unit.feature_columns
         return model
-
-    def _out_of_fold(self, trainer: Trainer, lesson: Lesson, link: int) -> np.ndarray:
-        groups = np.unique(lesson.job.data.split.group[lesson.rows], return_inverse=True)[1]
-        shuffled = np.random.default_rng(lesson.job.unit.seed).permutation(groups.max() + 1)
-        folds = shuffled[groups] % self.folds
-        codes = np.zeros(len(folds), np.int32)
-        for fold in np.unique(folds):
-            hidden = folds == fold
-            codes[hidden] = trainer.predict(link, trainer.fit(link, hidden))[hidden]
-        return codes
 
     def score(self, model: Model, schema: Schema, embedded: Matrix, device: str) -> np.ndarray:
         if "feature_columns" in model.arrays:
@@ -137,8 +108,7 @@ class PowersetLearner(BaseLearner):
         seen, codes = combinations(targets)
         schema = _combined(len(seen))
         lesson = self._lesson(job, rows, Targets.from_codes(schema, codes[:, None]))
-        trainer = self.base.trainer(lesson)
-        model = trainer.finish([trainer.fit(0)])
+        model = self.base.trainer(lesson).train()
         model.arrays["combinations"] = seen
         return model
 

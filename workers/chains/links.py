@@ -89,17 +89,45 @@ class Lesson:
     rows: np.ndarray
     read: Callable[[np.ndarray], Matrix]  # the unit's features of some rows
     answers: Answers  # of `rows`, in the links' order
-    inputs: Answers | None  # what links read of earlier links; the chain rewrites it as it goes
-    self_fed: bool = False  # `inputs` will be replaced by predictions
+    feed: str = "none"  # what links read of earlier links: true_labels, predictions, out_of_fold
+    folds: int = 3  # for out_of_fold
     earlier: Model | None = None  # the same unit, fitted on a fold
 
     def visible(self, link: int) -> int:
-        """How many outputs of `inputs` the link reads."""
-        return 0 if self.inputs is None else int(self.answers.schema.offsets[link])
+        """How many outputs of earlier links the link reads."""
+        return 0 if self.feed == "none" else int(self.answers.schema.offsets[link])
+
+    def passes_predictions(self, link: int) -> bool:
+        """Whether later links read any of this link's predictions."""
+        if self.feed == "none" or link == len(self.answers.blanks) - 1:
+            return False
+        return self.feed != "true_labels" or len(self.answers.blanks[link]) > 0
+
+    def passed_on(self, link: int, predicted: np.ndarray) -> np.ndarray:
+        if self.feed != "true_labels":
+            return predicted
+        given = self.answers.codes(link)
+        return np.where(given == UNKNOWN, predicted, given)
 
 
 class Trainer(ABC):
     """Fits the links of one lesson, first to last."""
+
+    def __init__(self, lesson: Lesson) -> None:
+        self.lesson, self.schema = lesson, lesson.answers.schema
+        self.inputs = lesson.answers.copy()  # rewritten wherever predictions are passed on
+
+    def train(self) -> Model:
+        lesson, links = self.lesson, []
+        for link in range(len(self.schema.names)):
+            links.append(self.fit(link))
+            if not lesson.passes_predictions(link):
+                continue
+            if lesson.feed == "out_of_fold":
+                self.inputs.set(link, self._out_of_fold(link))
+            else:
+                self.inputs.set(link, lesson.passed_on(link, self.predict(link, links[-1])))
+        return self.finish(links)
 
     @abstractmethod
     def fit(self, link: int, hidden: np.ndarray | None = None) -> Any:
@@ -111,6 +139,21 @@ class Trainer(ABC):
 
     @abstractmethod
     def finish(self, links: list[Any]) -> Model: ...
+
+    def _out_of_fold(self, link: int) -> np.ndarray:
+        job = self.lesson.job
+        folds = deal_folds(job.data.split.group[self.lesson.rows], self.lesson.folds, job.unit.seed)
+        codes = np.zeros(len(folds), np.int32)
+        for fold in np.unique(folds):
+            hidden = folds == fold
+            codes[hidden] = self.predict(link, self.fit(link, hidden))[hidden]
+        return codes
+
+
+def deal_folds(groups: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """(rows,) random folds that keep each group together."""
+    numbers = np.unique(groups, return_inverse=True)[1]
+    return np.random.default_rng(seed).permutation(numbers.max() + 1)[numbers] % count
 
 
 class Base(ABC):

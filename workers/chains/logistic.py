@@ -1,13 +1,16 @@
 """The built-in logistic regression, which fits the links of a chain in batches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 from scipy import sparse, special
+from threadpoolctl import ThreadpoolController
 
-from workers.chains.design import SPARSE_BELOW, Basis, Device, Part
+from workers.chains.design import SPARSE_BELOW, Basis, Device, Part, forward
 from workers.chains.links import Answers, Base, Lesson, LinkScorer, Trainer, indicators
 from workers.chains.solver import Problems, Settings, solve
 from workers.features import Matrix
@@ -19,6 +22,7 @@ BATCH_CELLS = 2**23  # of one working array; tall or wide data get smaller batch
 NEVER = -1e4  # the bias of a class that no row had
 START_TOL = 0.1  # a start need not be exact
 DENSE_INPUTS = 32
+THREADED_CELLS = 2**20
 
 
 @dataclass(frozen=True)
@@ -36,25 +40,37 @@ class Logistic(Base):
         self, data: TrainingData, read: Callable[[np.ndarray], Matrix], warm: bool, device: str
     ) -> dict[str, Any]:
         """The solver's view of the features and, if `warm`, unlinked models to start from."""
-        split = data.split
-        scratch: dict[str, Any] = {"basis": Basis.of(read(np.arange(len(data.features))))}
+        split, features = data.split, read(np.arange(len(data.features)))
+        with _one_thread(features.size < THREADED_CELLS):
+            scratch: dict[str, Any] = {"basis": Basis.of(features)}
+        del features
         if not warm:
             return scratch
         everything = Unit(0, np.arange(len(data.targets.schema.names)), seed=0)
         job = Job(everything, data, Shared(scratch=dict(scratch)), device)
-        rough = replace(self.settings, tol=max(self.settings.tol, START_TOL))
         # One for each fold, lest held-out answers reach a model through its start.
         scratch["starts"] = {}
         for fold in range(split.fold.max() + 1) or [None]:
             rows = job.rows(split.fold != fold)
-            trainer = _Trainer(
-                Lesson(job, rows, read, Answers(data.targets.take(rows)), None), rough
-            )
-            scratch["starts"][fold] = trainer.finish([]).arrays
+            lesson = Lesson(job, rows, read, Answers(data.targets.take(rows)))
+            with _one_thread(scratch["basis"].matrix.size < THREADED_CELLS):
+                scratch["starts"][fold] = _Trainer(lesson, _rough(self.settings)).train().arrays
         return scratch
 
     def trainer(self, lesson: Lesson) -> Trainer:
         return _Trainer(lesson, self.settings)
+
+
+def _rough(settings: Settings) -> Settings:
+    return replace(settings, tol=max(settings.tol, START_TOL))
+
+
+def _one_thread(wanted: bool) -> AbstractContextManager[Any]:
+    """Small products are slower on several threads, which then spin on the cores that units need."""
+    return _thread_pools().limit(limits=1, user_api="blas") if wanted else nullcontext()
+
+
+_thread_pools = cache(ThreadpoolController)
 
 
 def scorer(model: Model, schema: Schema, block: Matrix) -> LinkScorer:
@@ -74,62 +90,84 @@ def scorer(model: Model, schema: Schema, block: Matrix) -> LinkScorer:
 
 @dataclass(frozen=True)
 class _Link:
-    weights: np.ndarray  # (axes + the inputs that it reads, its outputs)
+    weights: np.ndarray  # (design columns, its outputs)
     bias: np.ndarray
 
 
 class _Trainer(Trainer):
-    """Solves all links at once on the inputs as they stand, or on a guess at what they will be.
-
-    If the chain then changes an input, the later links are solved again one by one, which from so
-    near takes few steps.
-    """
-
     def __init__(self, lesson: Lesson, settings: Settings) -> None:
-        self.lesson, self.settings, self.schema = lesson, settings, lesson.answers.schema
-        self.device = Device(lesson.job.device)
+        super().__init__(lesson)
+        self.settings, self.device = settings, Device(lesson.job.device)
         shared = lesson.job.shared.scratch.get("basis")
         if shared is None or lesson.job.unit.feature_columns is not None:
             self.basis = Basis.of(lesson.read(lesson.rows))
         else:
             self.basis = shared.take(lesson.rows)
         self.features = self.basis.part(self.device)
-        n_inputs = 0 if lesson.inputs is None else self.schema.n_outputs
-        self.weights = np.zeros((self.features.width + n_inputs, self.schema.n_outputs), "f4")
-        self.bias = np.zeros(self.schema.n_outputs, "f4")
-        self.unconverged: set[int] = set()
+        outputs = self.schema.n_outputs
+        columns = self.features.width + (0 if lesson.feed == "none" else outputs)
+        self.weights, self.bias = np.zeros((columns, outputs), "f4"), np.zeros(outputs, "f4")
+        self.started = np.full(len(self.schema.names), self._load_start())
+        self.converged = np.ones(len(self.schema.names), bool)
         self.iterations = 0
-        self.warm = self._load_start()
-        self.assumed = lesson.inputs
-        if lesson.self_fed:
-            self.assumed = self._guess_predictions()
-        elif lesson.inputs is not None:
-            self.assumed = lesson.inputs.copy()
-        self._solve_all(self.assumed, settings)
-        self.confirmed = 0  # leading inputs that have turned out as assumed
-        self.latest: tuple[int, list[Part]] = (-1, [])
+        self.latest = 0, [self.features]
+
+    def train(self) -> Model:
+        if self.lesson.feed == "out_of_fold":
+            return super().train()
+        # Neighbours in the chain share a batch, so that none multiplies by much later inputs.
+        count, longest = len(self.schema.names), max(len(self.lesson.rows), len(self.weights))
+        size = int(np.clip(BATCH_CELLS // longest, 1, BATCH_LINKS))
+        if self.schema.widths.max() > 2 and any(map(self.lesson.passes_predictions, range(count))):
+            size = 1  # each softmax is solved alone anyway
+        for links in np.array_split(np.arange(count), -(-count // size)):
+            self._settle(links.tolist())
+        return self.finish([])
+
+    def _settle(self, links: list[int]) -> None:
+        """Solve links together, even if they read each other's predictions.
+
+        They are solved on a guess at those predictions, and those after the first wrong guess are
+        solved again. Each round settles a link at least, and in practice few rounds are needed.
+        """
+        lesson = self.lesson
+        if any(map(lesson.passes_predictions, links[:-1])):
+            parts = self._parts(lesson.visible(links[0]))
+            self._solve(links, parts, lesson.answers, _rough(self.settings))
+            self._pass_on(links, parts)
+        while links:
+            parts = self._parts(lesson.visible(links[-1]))
+            self._solve(links, parts, lesson.answers, self.settings)
+            changed = self._pass_on(links, parts)
+            links = links[links.index(changed[0]) + 1 :] if changed else []
+
+    def _pass_on(self, links: list[int], parts: list[Part]) -> list[int]:
+        """Put the links' predictions into the inputs; return the links whose inputs changed."""
+        links = list(filter(self.lesson.passes_predictions, links))
+        if not links:
+            return []
+        outputs = self.schema.outputs(np.array(links))
+        logits = self._logits(parts, self.weights.take(outputs, axis=1), self.bias[outputs])
+        changed, ends = [], np.cumsum(self.schema.widths[links])
+        for link, own in zip(links, np.split(logits, ends[:-1], axis=1), strict=True):
+            codes = self.lesson.passed_on(link, self._choose(own))
+            if not np.array_equal(codes, self.inputs.codes(link)):
+                self.inputs.set(link, codes)
+                changed.append(link)
+        return changed
 
     def fit(self, link: int, hidden: np.ndarray | None = None) -> _Link:
-        inputs, visible = self.lesson.inputs, self.lesson.visible(link)
-        while self.confirmed < visible and inputs and self.assumed:
-            now, assumed = inputs.members[self.confirmed], self.assumed.members[self.confirmed]
-            if now is not assumed and not np.array_equal(now, assumed):
-                break
-            self.confirmed += 1
         outputs = slice(*self.schema.offsets[link : link + 2])
-        own = _Link(self.weights[: self.features.width + visible, outputs], self.bias[outputs])
-        if hidden is None:
-            if self.confirmed < visible:
-                self._solve([link], self._design(link), self.lesson.answers, self.settings, True)
-            return own
-        # Solve in place, and put the link that saw every row back afterwards.
-        whole = _Link(own.weights.copy(), own.bias.copy())
-        answers = self.lesson.answers.copy()
-        answers.set(link, np.where(hidden, UNKNOWN, answers.codes(link)))
-        self._solve([link], self._design(link), answers, self.settings, True)
-        blind = _Link(own.weights.copy(), own.bias.copy())
-        own.weights[:], own.bias[:] = whole.weights, whole.bias
-        return blind
+        before = _Link(self.weights[:, outputs].copy(), self.bias[outputs].copy())
+        answers = self.lesson.answers
+        if hidden is not None:
+            answers = answers.copy()
+            answers.set(link, np.where(hidden, UNKNOWN, answers.codes(link)))
+        self._solve([link], self._design(link), answers, self.settings)
+        fitted = _Link(self.weights[:, outputs].copy(), self.bias[outputs].copy())
+        if hidden is not None:  # the chain keeps the link that saw every row
+            self.weights[:, outputs], self.bias[outputs] = before.weights, before.bias
+        return fitted
 
     def predict(self, link: int, fitted: _Link) -> np.ndarray:
         return self._choose(self._logits(self._design(link), fitted.weights, fitted.bias))
@@ -138,9 +176,9 @@ class _Trainer(Trainer):
         width = self.features.width
         weights, bias = self.basis.leave(self.weights[:width], self.bias)
         model = Model({"weights": weights, "bias": bias}, {"iterations": self.iterations})
-        if self.lesson.inputs is not None:
+        if self.lesson.feed != "none":
             model.arrays["links"] = self.weights[width:]
-        if self.unconverged:
+        if not self.converged.all():
             model.info["warnings"] = [
                 f"Logistic regression did not converge in {self.settings.max_iter} iterations. "
                 "Raise max_iter or lower C (in a recipe, under base.params), or scale the features."
@@ -167,37 +205,8 @@ class _Trainer(Trainer):
                 return True
         return False
 
-    def _guess_predictions(self) -> Answers:
-        """A link that is fed predictions says nearly what it would say alone."""
-        if not self.warm:
-            self._solve_all(None, replace(self.settings, tol=max(self.settings.tol, START_TOL)))
-            self.warm = True
-        guess, width = self.lesson.answers.copy(), self.features.width
-        for link in range(len(self.schema.names)):
-            outputs = slice(*self.schema.offsets[link : link + 2])
-            # A fold's model leans on its inputs, so it needs the guesses made so far.
-            visible = self.lesson.visible(link) if self.lesson.earlier else 0
-            weights = self.weights[: width + visible, outputs]
-            logits = self._logits(self._parts(guess, visible), weights, self.bias[outputs])
-            guess.set(link, self._choose(logits))
-        return guess
-
-    def _solve_all(self, inputs: Answers | None, settings: Settings) -> None:
-        # Neighbours in the chain share a batch, so that none multiplies by much later inputs.
-        count, longest = len(self.schema.names), max(len(self.lesson.rows), len(self.weights))
-        batches = -(-count // int(np.clip(BATCH_CELLS // longest, 1, BATCH_LINKS)))
-        for links in np.array_split(np.arange(count), batches):
-            visible = 0 if inputs is None else self.lesson.visible(links[-1])
-            parts = self._parts(inputs, visible, batched=True)
-            self._solve(links.tolist(), parts, self.lesson.answers, settings, self.warm)
-
     def _solve(
-        self,
-        links: Sequence[int],
-        parts: list[Part],
-        answers: Answers,
-        settings: Settings,
-        warm: bool,
+        self, links: list[int], parts: list[Part], answers: Answers, settings: Settings
     ) -> None:
         """Two-class links go in one batch; each link with more classes is a softmax of its own."""
         binary = []
@@ -212,7 +221,7 @@ class _Trainer(Trainer):
                 free = outputs[seen if len(seen) > 2 else seen[1:]]
                 fixed = np.where(counts > 0, 0, NEVER)
             odds = np.log(counts[seen] / counts[seen[:1]])[len(seen) - len(free) :]
-            reusable = warm and np.all(abs(self.bias[free]) < -NEVER / 2)
+            reusable = self.started[link] and np.all(abs(self.bias[free]) < -NEVER / 2)
             if not reusable or len(free) < len(outputs):
                 weights, bias = self.weights[:, free], self.bias[free]
                 self.weights[:, outputs], self.bias[outputs] = 0, fixed
@@ -221,6 +230,7 @@ class _Trainer(Trainer):
                 self._descend(free, parts, answers, settings, softmax=True)
             else:
                 binary.extend(free)
+        self.started[links] = True
         if binary:
             self._descend(np.array(binary), parts, answers, settings, softmax=False)
 
@@ -242,29 +252,24 @@ class _Trainer(Trainer):
         solution = solve(parts, problems, start, self.bias[outputs], settings, self.device)
         self.weights[:width, outputs], self.bias[outputs] = solution.weights, solution.bias
         self.iterations += solution.iterations
-        self.unconverged.difference_update(links[solution.converged])
-        self.unconverged.update(links[~solution.converged])
+        self.converged[links] = solution.converged
 
     def _design(self, link: int) -> list[Part]:
         if self.latest[0] != link:
-            self.latest = link, self._parts(self.lesson.inputs, self.lesson.visible(link))
+            self.latest = link, self._parts(self.lesson.visible(link))
         return self.latest[1]
 
-    def _parts(self, inputs: Answers | None, visible: int, batched: bool = False) -> list[Part]:
-        if inputs is None or visible == 0:
+    def _parts(self, visible: int) -> list[Part]:
+        """The features and the first `visible` inputs."""
+        if visible == 0:
             return [self.features]
-        filled = sum(map(len, inputs.members[:visible])) / (visible * inputs.n_rows)
-        matrix: np.ndarray | sparse.sparray
+        filled = sum(map(len, self.inputs.members[:visible])) / (visible * self.inputs.n_rows)
         if visible <= DENSE_INPUTS or filled > SPARSE_BELOW:
-            matrix = inputs.dense(range(visible))
-        else:
-            matrix = inputs.leading(visible).tocsr() if batched else inputs.leading(visible)
-        return [self.features, Part(matrix, self.device)]
+            return [self.features, Part(self.inputs.dense(range(visible)), self.device)]
+        return [self.features, Part(self.inputs.leading(visible).tocsr(), self.device)]
 
     def _logits(self, parts: list[Part], weights: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        pieces = np.split(weights, [self.features.width])
-        products = (p.forward(self.device.put(w)) for p, w in zip(parts, pieces, strict=False))
-        return self.device.get(sum(products)) + bias
+        return self.device.get(forward(parts, self.device.put(weights))) + bias
 
     def _choose(self, logits: np.ndarray) -> np.ndarray:
         return (logits[:, 0] > 0).astype(np.int32) if self.schema.is_tags else logits.argmax(axis=1)

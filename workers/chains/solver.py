@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from workers.chains.design import Device, Part
+from workers.chains.design import Device, Part, forward
 
 TINY = 1e-30
 MAX_LOGIT = 30.0  # keeps exp() finite, and products clear of slow denormal numbers
@@ -196,11 +196,7 @@ class _Descent:
         self.stale = False
 
     def _forward(self, weights: Any, bias: Any) -> Any:
-        start = self.parts[0].width
-        logits = self.parts[0].forward(weights[:start])
-        for part in self.parts[1:]:
-            logits += part.forward(weights[start : start + part.width])
-            start += part.width
+        logits = forward(self.parts, weights)
         logits += bias
         return logits
 
