@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from workers.chains.threads import granted_threads
 from workers.errors import UserError
 from workers.features import Matrix
 
 GROWN_CELLS = 2**23  # rows x classes x trees in scikit-learn's form at a time
+THREADED_ROWS = 1000  # smaller trees spend their time in the interpreter
 WALKERS = 2**16  # (row, tree) pairs that descend together
 DENSE_CELLS = 2**24
 
@@ -59,7 +61,9 @@ def grow(forest: Any, features: Matrix, codes: np.ndarray) -> dict[str, np.ndarr
 def _trees(forest: Any, features: Matrix, codes: np.ndarray) -> Iterator[Any]:
     """The trees of one `fit`, grown a few at a time; a warm start draws the same seeds."""
     total = forest.n_estimators
-    step = max(forest.n_jobs or 1, GROWN_CELLS // (len(codes) * (codes.max() + 1)), 1)
+    if forest.n_jobs is None and len(codes) >= THREADED_ROWS:
+        forest.set_params(n_jobs=granted_threads())
+    step = max(4 * (forest.n_jobs or 1), GROWN_CELLS // (len(codes) * (codes.max() + 1)), 1)
     if forest.oob_score or forest.class_weight:  # these do not mix with warm starts
         step = total
     forest.set_params(warm_start=step < total)

@@ -1,18 +1,16 @@
 """The built-in logistic regression, which fits the links of a chain in batches."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any
 
 import numpy as np
 from scipy import sparse, special
-from threadpoolctl import ThreadpoolController
 
 from workers.chains.design import SPARSE_BELOW, Basis, Device, Part, forward
 from workers.chains.links import Answers, Base, Lesson, LinkScorer, Trainer, indicators
 from workers.chains.solver import Problems, Settings, solve
+from workers.chains.threads import one_thread
 from workers.features import Matrix
 from workers.targets import UNKNOWN, Schema
 from workers.units import Job, Model, Shared, TrainingData, Unit
@@ -41,7 +39,7 @@ class Logistic(Base):
     ) -> dict[str, Any]:
         """The solver's view of the features and, if `warm`, unlinked models to start from."""
         split, features = data.split, read(np.arange(len(data.features)))
-        with _one_thread(features.size < THREADED_CELLS):
+        with one_thread(features.size < THREADED_CELLS):
             scratch: dict[str, Any] = {"basis": Basis.of(features)}
         del features
         if not warm:
@@ -53,7 +51,7 @@ class Logistic(Base):
         for fold in range(split.fold.max() + 1) or [None]:
             rows = job.rows(split.fold != fold)
             lesson = Lesson(job, rows, read, Answers(data.targets.take(rows)))
-            with _one_thread(scratch["basis"].matrix.size < THREADED_CELLS):
+            with one_thread(scratch["basis"].matrix.size < THREADED_CELLS):
                 scratch["starts"][fold] = _Trainer(lesson, _rough(self.settings)).train().arrays
         return scratch
 
@@ -63,14 +61,6 @@ class Logistic(Base):
 
 def _rough(settings: Settings) -> Settings:
     return replace(settings, tol=max(settings.tol, START_TOL))
-
-
-def _one_thread(wanted: bool) -> AbstractContextManager[Any]:
-    """Small products are slower on several threads, which then spin on the cores that units need."""
-    return _thread_pools().limit(limits=1, user_api="blas") if wanted else nullcontext()
-
-
-_thread_pools = cache(ThreadpoolController)
 
 
 def scorer(model: Model, schema: Schema, block: Matrix) -> LinkScorer:

@@ -15,7 +15,7 @@ from workers.chains.design import Device, Part, forward
 
 TINY = 1e-30
 MAX_LOGIT = 30.0  # keeps exp() finite, and products clear of slow denormal numbers
-MAX_MOVE = 6.0  # the first trial of a step moves no logit further
+MAX_MOVE = 4.0  # of the logits in the first trial of a step: root mean square
 FLAT_ENOUGH = 0.3  # a line search ends once the slope is down to this share
 LINE_TRIALS = 12
 STALE_AFTER = 1.5  # movement of the logits that calls for a new preconditioner
@@ -59,7 +59,7 @@ def solve(
     weights, bias = np.empty_like(weights), np.empty_like(bias)
     converged, active = np.zeros(len(bias), bool), np.arange(len(bias))
     for iteration in range(settings.max_iter + 1):
-        done = np.broadcast_to(device.get(descent.measure() <= settings.tol**2), active.shape)
+        done = device.get(descent.measure() <= settings.tol**2)
         # Leaving copies the state of the rest, so wait for company.
         if iteration == settings.max_iter or done.mean() >= 0.2:
             weights[:, active], bias[active] = device.get(descent.weights), device.get(descent.bias)
@@ -85,6 +85,7 @@ class _Descent:
         device: Device,
     ) -> None:
         self.parts, self.penalty, self.softmax = parts, penalty, problems.softmax
+        self.classes = len(bias) if problems.softmax else 1
         self.device, self.xp = device, device.xp
         mask = (np.arange(len(weights))[:, None] < problems.visible).astype(np.float32)
         self.mask, self.answers = device.put(mask), device.put(problems.answers)
@@ -128,7 +129,7 @@ class _Descent:
         pull = self.penalty * self._total(self._dot(self.weights, self.direction))
         stiffness = self.penalty * self._total(self._dot(self.direction, self.direction)) + TINY
         bend = self._bend(change, squared)
-        reach = xp.sqrt(xp.amax(squared) if self.softmax else xp.amax(squared, 0)) + TINY
+        reach = xp.sqrt(self._total(self._sums(squared)) / (len(squared) * self.classes)) + TINY
         # Lengths count downhill, which is backwards where the direction points uphill.
         sign, steepness = -xp.sign(slope), abs(slope)
         length = xp.minimum(steepness / (bend + stiffness), MAX_MOVE / reach)
