@@ -8,8 +8,37 @@ from typing import Annotated, Any
 
 import typer
 
+from orchestrator.data.options import described
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 DataArgument = Annotated[str, typer.Argument(metavar="DATA", help="A label file or a table.")]
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A folder that `train` wrote.")]
+TopK = Annotated[int | None, typer.Option(metavar="K", help="Give each row its K best tags.")]
+SkipBadImages = Annotated[
+    bool, typer.Option("--skip-bad-images", help="Go on without images that cannot be read.")
+]
+LabelNames = Annotated[
+    str | None, typer.Option(metavar="FILE", help="Pairs of a label and its readable name.")
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class RecipeFlags:
+    recipe: str = described("default, best, fast, paper, ecc or a file.", "NAME|FILE", "default")
+    set: list[str] | None = described("Override one key of the recipe; repeatable.", "KEY=VALUE")
+    optimize: str | None = described("The metric to tune for; samples_f1 for tags.", "METRIC")
+    seed: int | None = described("Seeds every random choice; default: 0.", "N")
+
+    def keywords(self) -> dict[str, Any]:
+        from orchestrator.config.loading import parse_settings
+
+        overrides = parse_settings(self.set or ())
+        return {
+            "recipe": self.recipe,
+            "overrides": overrides,
+            "optimize": self.optimize,
+            "seed": self.seed,
+        }
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -43,3 +72,8 @@ def _option(field: dataclasses.Field[Any]) -> inspect.Parameter:
         default=field.default,
         annotation=Annotated[field.type, option],
     )
+
+
+def as_keywords(*groups: Any) -> dict[str, Any]:
+    """Option groups as the keyword arguments of the Python API."""
+    return {name: value for group in groups for name, value in dataclasses.asdict(group).items()}

@@ -24,7 +24,9 @@ def logged_lines(title: str, total: int) -> Iterator[Advance]:
         if done >= total:
             log.info("%s: %d/%d in %.1f s", title, done, total, now - start)
         elif now - last >= SECONDS_BETWEEN_LINES:
-            log.info("%s: %d/%d, %.0f s left", title, done, total, (now - start) * (total / done - 1))
+            log.info(
+                "%s: %d/%d, %.0f s left", title, done, total, (now - start) * (total / done - 1)
+            )
             last = now
 
     yield advance

@@ -50,7 +50,7 @@ def locate(location: Location) -> tuple[fs.FileSystem, str]:
 @functools.cache
 def _bucket(uri: str) -> tuple[fs.FileSystem, str]:
     try:
-        return fs.FileSystem.from_uri(uri)  # type: ignore[no-any-return]
+        return fs.FileSystem.from_uri(uri)
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"Cannot open {uri}: {error}") from error
 
@@ -113,3 +113,9 @@ def delete(location: Location) -> None:
     system, path = locate(location)
     with suppress(FileNotFoundError):
         system.delete_file(path)
+
+
+def delete_if_empty(folder: Location) -> None:
+    if not is_uri(folder):  # an object store has no folders
+        with suppress(OSError):
+            os.rmdir(absolute(folder))

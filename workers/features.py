@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import sparse
 
-Matrix = np.ndarray | sparse.csr_array
+Matrix: TypeAlias = np.ndarray | sparse.csr_array
+Parts = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,10 @@ class Features:
     sizes: tuple[int, ...]
     row_shape: tuple[int, ...]  # (width,) for vectors, (height, width, channels) for maps
     fetch: Callable[[Any], Matrix] | None = None
-    parts: tuple[int, ...] = ()  # widths of an image vector's pooled parts; empty for a table
+    parts: Parts = ()  # for each backbone, the widths of its pooled vectors; empty for a table
 
     @classmethod
-    def of(cls, matrix: Matrix, parts: tuple[int, ...] = ()) -> "Features":
+    def of(cls, matrix: Matrix, parts: Parts = ()) -> "Features":
         return cls([matrix], (matrix.shape[0],), tuple(matrix.shape[1:]), parts=parts)
 
     def __len__(self) -> int:

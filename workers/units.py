@@ -109,9 +109,7 @@ class Learner(ABC):
         return Shared()
 
     @abstractmethod
-    def fit(
-        self, job: Job, rows: np.ndarray, watch: np.ndarray, earlier: Sequence[Model]
-    ) -> Model:
+    def fit(self, job: Job, rows: np.ndarray, watch: np.ndarray, earlier: Sequence[Model]) -> Model:
         """Learn from `rows`.
 
         `watch` holds rows that may decide when to stop. It is empty for the final fit on all

@@ -25,6 +25,8 @@ def unused_keys(recipe: Recipe) -> dict[str, str]:
         for key in ("landmarks", "gamma", "ridge", "blend"):
             unused[f"head.{key}"] = "head.kind=kernel"
     elif not recipe.head.blend:
+        if recipe.method == "clusters":
+            unused["validation.refit"] = "head.kind=dense or head.kind=conv"
         for key in _NEURAL_KEYS:
             unused[f"head.{key}"] = "head.kind=dense or head.kind=conv"
     if recipe.clusters.strategy != "redundant":
@@ -45,7 +47,9 @@ def check_keys(recipe: Recipe) -> None:
 def check_keys_for_data(recipe: Recipe, *, has_images: bool, is_tags: bool) -> None:
     if not has_images:
         if recipe.reads_maps:
-            raise UserError("head.kind=conv needs images, and this is a table; set head.kind=dense.")
+            raise UserError(
+                "head.kind=conv needs images, and this is a table; set head.kind=dense."
+            )
         if key := _given_under(recipe, "features"):
             raise UserError(f"{key} has no effect on a table, only on images; leave it out.")
     if not is_tags:

@@ -60,7 +60,7 @@ def to_yaml(recipe: Recipe, left_out: Iterable[str] = ()) -> str:
 
 
 def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, Mapping) and prefix != "base.params.":  # which may hold mappings
             flat |= flatten(value, f"{prefix}{key}.")

@@ -26,7 +26,9 @@ Metric = Literal[
     "hamming_score",
     "sub_exact_match",
 ]
-Method = Literal["auto", "clusters", "binary_relevance", "powerset", "super_classes", "chain", "ecc"]
+Method = Literal[
+    "auto", "clusters", "binary_relevance", "powerset", "super_classes", "chain", "ecc"
+]
 # Strict, or YAML's `yes` would count as 1.
 Count = Annotated[int, Field(ge=1, strict=True)]
 Positive = Annotated[float, Field(gt=0)]
@@ -57,7 +59,7 @@ class Pooling(Section):
 
 
 class Labels(Section):
-    min_count: Count = 1
+    min_count: Annotated[int, Field(ge=0)] = 0
     subset: Literal["all", "commonest", "random"] = "all"
     count: Count = 1000
 

@@ -5,7 +5,7 @@ from scipy import sparse
 
 from orchestrator.config.recipe import Clusters, Labels
 from workers.errors import UserError
-from workers.targets import Targets
+from workers.targets import Schema, Targets
 
 LABELS_PER_CLUSTER = 128
 MOST_CLUSTERS = 50
@@ -26,11 +26,16 @@ def choose_labels(counts: np.ndarray, labels: Labels, seed: int) -> np.ndarray:
     return np.sort(kept)
 
 
+def cluster_count(schema: Schema, clusters: Clusters) -> int:
+    if clusters.strategy == "none":
+        return 1
+    usual = int(np.clip(round(schema.n_outputs / LABELS_PER_CLUSTER), 2, MOST_CLUSTERS))
+    return min(len(schema.names), clusters.count or usual)
+
+
 def partition(targets: Targets, clusters: Clusters, seed: int) -> list[np.ndarray]:
     """The targets of each cluster. None is empty, so there may be fewer than were asked for."""
-    size = len(targets.schema.names)
-    usual = np.clip(-(-targets.schema.n_outputs // LABELS_PER_CLUSTER), 2, MOST_CLUSTERS)
-    count = 1 if clusters.strategy == "none" else min(size, clusters.count or int(usual))
+    size, count = len(targets.schema.names), cluster_count(targets.schema, clusters)
     random = np.random.default_rng(seed)
     if count == 1:
         parts = [np.arange(size)]

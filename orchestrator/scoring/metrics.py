@@ -23,9 +23,12 @@ class Evaluation:
     details: dict[str, dict[str, Any]]  # each label's or target's own figures
     is_tags: bool
 
+    @property
+    def details_key(self) -> str:
+        return "per_label" if self.is_tags else "per_target"
+
     def to_json(self) -> dict[str, Any]:
-        key = "per_label" if self.is_tags else "per_target"
-        return {"rows": self.rows, **self.metrics, key: self.details}
+        return {"rows": self.rows, **self.metrics, self.details_key: self.details}
 
 
 def evaluate(
@@ -61,7 +64,9 @@ def evaluate(
         for values in zip(*(column.tolist() for column in columns.values()), strict=True)
     ]
     details = dict(zip(schema.names, outputs, strict=False))
-    for name, classes, start in zip(schema.names, schema.classes or (), schema.offsets, strict=False):
+    for name, classes, start in zip(
+        schema.names, schema.classes or (), schema.offsets, strict=False
+    ):
         own = slice(start, start + len(classes))
         details[name] = {
             "accuracy": float(ratio(counts.label_hits[own].sum(), counts.label_true[own].sum())),

@@ -64,7 +64,9 @@ def label_rankings(
     edges = np.unique(np.concatenate([keys, keys + 1, np.arange(n_outputs + 1) << 32]))
     cells_below = np.zeros(len(edges), np.int64)
     for scores, targets in blocks:
-        cells = _keys(np.sort(_blanks_last(scores, targets).T, axis=1), np.arange(n_outputs)[:, None])
+        cells = _keys(
+            np.sort(_blanks_last(scores, targets).T, axis=1), np.arange(n_outputs)[:, None]
+        )
         known = cells[(cells & 0xFFFFFFFF) != _BLANK] if targets.unknown.nnz else cells.ravel()
         cells_below += np.searchsorted(known, edges)
 

@@ -26,7 +26,7 @@ def paper_propensity(logits: Tensor, truth: Tensor, propensity: Tensor) -> Tenso
 
 
 def weighted_bce(logits: Tensor, truth: Tensor, propensity: Tensor) -> Tensor:
-    """Each positive stands for the 1 / propensity positives that there would be, were none missed."""
+    """Each positive stands for the 1 / propensity that there would be, were none missed."""
     return functional.binary_cross_entropy_with_logits(
         logits, truth, pos_weight=1 / propensity, reduction="none"
     )

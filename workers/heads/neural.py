@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workers.errors import UserError
 from workers.features import Features, Matrix
 from workers.heads import networks
 from workers.heads.losses import LOSSES
@@ -35,8 +36,8 @@ class NeuralHead(Learner):
     patience: int = 3
     batch_size: int = 256
     learning_rate: float = 2e-3
-    window: int = 1  # ChannelsMaxPooling, counted in the channels of the stored maps
-    stride: int = 1
+    window: int = 32  # of ChannelsMaxPooling
+    stride: int = 8
 
     @property
     def prepares(self) -> bool:
@@ -52,7 +53,12 @@ class NeuralHead(Learner):
         return Shared(Model({"centre": mean.cpu().numpy(), "factor": factor.cpu().numpy()}))
 
     def _pool(self, maps: Matrix, device: str) -> Tensor:
-        return channels_max_pool(tensor(maps, device).float(), self.window, self.stride)
+        """`maps` hold the maxima of blocks of channels, so a window spans a few blocks."""
+        block = math.gcd(self.window, self.stride)
+        blocks = tensor(maps, device).float()
+        if self.window > block * blocks.shape[-1]:
+            raise UserError(f"pooling.window={self.window} is more than the backbone's channels.")
+        return channels_max_pool(blocks, self.window // block, self.stride // block)
 
     def embed(self, shared: Model, block: Matrix, device: str) -> Tensor:
         if self.kind == "conv":
@@ -83,7 +89,9 @@ class NeuralHead(Learner):
                     break
         if not best:
             best, best_epoch = trainer.snapshot(), epochs
-        return Model(best, {"epochs": best_epoch, "curve": earlier[0].info["curve"] if earlier else curve})
+        return Model(
+            best, {"epochs": best_epoch, "curve": earlier[0].info["curve"] if earlier else curve}
+        )
 
 
 class _Trainer:

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
-from torch.nn import functional
 
 from workers.features import Features, Matrix
 
@@ -31,7 +30,11 @@ def fit_scaling(features: Features, rows: np.ndarray, seed: int) -> dict[str, np
     return {
         "centre": sample.mean(0).astype(np.float32),
         "factor": factor.astype(np.float32),
-        "parts": np.array(features.parts, np.int64),
+        "parts": np.array([width for own in features.parts for width in own], np.int64),
+        # Backbones count equally, and so do the depths within one.
+        "shares": np.array(
+            [1 / len(own) / len(features.parts) for own in features.parts for _ in own]
+        ),
     }
 
 
@@ -44,16 +47,18 @@ def _fit_sparse(table: sparse.csr_array) -> dict[str, np.ndarray]:
 def scale(statistics: dict[str, np.ndarray], block: Matrix, device: str) -> Tensor:
     """(rows, width) float32; a sparse CSR tensor if the training table was sparse."""
     if "centre" not in statistics:
-        return _scale_sparse(statistics["factor"], sparse.csr_array(block, dtype=np.float32), device)
+        return _scale_sparse(
+            statistics["factor"], sparse.csr_array(block, dtype=np.float32), device
+        )
     dense = block.toarray() if isinstance(block, sparse.csr_array) else block
     values = tensor(dense, device).float() - tensor(statistics["centre"], device)
     values.mul_(tensor(statistics["factor"], device)).clamp_(-LARGEST_DEVIATION, LARGEST_DEVIATION)
     parts = statistics["parts"].tolist()
     if not parts:
-        return values.mul_(max(1, np.count_nonzero(statistics["factor"])) ** -0.5)
-    for part in values.split(parts, dim=1):
-        functional.normalize(part, out=part)
-    return values.mul_(len(parts) ** -0.5)
+        return values.mul_(max(1, int(np.count_nonzero(statistics["factor"]))) ** -0.5)
+    for part, share in zip(values.split(parts, dim=1), statistics["shares"], strict=True):
+        part.mul_(share**0.5 / part.norm(dim=1, keepdim=True).clamp_(min=1e-12))
+    return values
 
 
 def _scale_sparse(factor: np.ndarray, block: sparse.csr_array, device: str) -> Tensor:
@@ -61,7 +66,9 @@ def _scale_sparse(factor: np.ndarray, block: sparse.csr_array, device: str) -> T
     owners = np.repeat(np.arange(block.shape[0]), np.diff(block.indptr))
     lengths = np.sqrt(np.bincount(owners, np.square(values), block.shape[0]))
     values /= np.maximum(lengths, 1e-12)[owners]
-    return sparse_tensor(sparse.csr_array((values, block.indices, block.indptr), block.shape), device)
+    return sparse_tensor(
+        sparse.csr_array((values, block.indices, block.indptr), block.shape), device
+    )
 
 
 def tensor(array: np.ndarray, device: str) -> Tensor:
@@ -70,7 +77,13 @@ def tensor(array: np.ndarray, device: str) -> Tensor:
 
 
 def sparse_tensor(matrix: sparse.csr_array, device: str) -> Tensor:
-    parts = [torch.from_numpy(array) for array in (matrix.indptr, matrix.indices, matrix.data)]
+    starts, columns, values = map(torch.from_numpy, (matrix.indptr, matrix.indices, matrix.data))
     return torch.sparse_csr_tensor(
-        *parts, size=matrix.shape, dtype=torch.float32, device=device, check_invariants=False
+        starts,
+        columns,
+        values,
+        matrix.shape,
+        dtype=torch.float32,
+        device=device,
+        check_invariants=False,
     )

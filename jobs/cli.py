@@ -1,0 +1,54 @@
+"""The `labelfleet` program: its commands, and how it ends."""
+
+import os
+import signal
+import sys
+
+import typer
+
+from jobs import cache, cv, demo, evaluate, inspect, predict, train
+from jobs.flags import with_option_groups
+from jobs.terminal import printable, report_to_stderr
+from workers.errors import UserError
+
+app = typer.Typer(
+    help="Classification with many labels, trained in parallel on Ray.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    demo.demo,
+    inspect.inspect,
+    train.train,
+    predict.predict,
+    evaluate.evaluate,
+    cv.cv,
+    cache.cache,
+):
+    app.command()(with_option_groups(command))
+
+INTERRUPTED = 130
+
+
+def main() -> None:
+    report_to_stderr()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="labelfleet")
+    except (UserError, OSError, MemoryError) as error:
+        print(f"Error: {printable(str(error) or 'out of memory')}", file=sys.stderr)
+        _exit(2 if isinstance(error, UserError) else 1)
+    except SystemExit as stop:
+        if stop.code == INTERRUPTED:
+            print("Interrupted. The same command goes on from here.", file=sys.stderr)
+            _exit(INTERRUPTED)
+        raise
+
+
+def _exit(code: int) -> None:
+    """Leave now: Python would wait for the local engine's threads, which cannot be stopped."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)

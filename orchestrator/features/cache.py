@@ -1,0 +1,113 @@
+"""Features on disk, found by an image's content.
+
+`features/KEY/` holds immutable shards for one way of computing features, so any number of runs
+can share a cache with no lock. A shard is a NumPy archive, whose checksums reveal damage.
+"""
+
+import io
+import json
+import logging
+import os
+import re
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import platformdirs
+
+from orchestrator import storage
+from orchestrator.fingerprint import fingerprint
+
+log = logging.getLogger(__name__)
+
+FEATURES, DIGESTS = "features", "digests"
+_DAMAGE = (zipfile.BadZipFile, OSError, ValueError, KeyError, EOFError, NotImplementedError)
+
+
+def cache_folder(chosen: storage.Location | None = None) -> str:
+    default = os.environ.get("LABELFLEET_CACHE") or platformdirs.user_cache_dir("labelfleet")
+    return storage.absolute(chosen or default)
+
+
+@dataclass(frozen=True)
+class Shard:
+    digests: Sequence[str]
+    values: np.ndarray
+    parts: tuple[int, ...]
+
+
+class Shelf:
+    """The shards of one key."""
+
+    def __init__(self, cache: str, description: dict[str, Any]) -> None:
+        self.description = description
+        self.folder = storage.join(cache, FEATURES, fingerprint(description))
+        self.holders: dict[str, str] = {}  # the shard of each digest
+        self.indexed: set[str] = set()
+
+    def index(self, wanted: Iterable[str]) -> dict[str, str]:
+        """The shard that holds each of the digests `wanted`, if one does."""
+        for name in storage.list_files(self.folder):
+            if name.endswith(".npz") and name not in self.indexed:
+                self.indexed.add(name)
+                if arrays := self._read(name, "digests"):
+                    self.holders |= dict.fromkeys(arrays[0].tolist(), name)
+        return {digest: self.holders[digest] for digest in wanted if digest in self.holders}
+
+    def shards(self, wanted: Iterable[str]) -> Iterator[Shard]:
+        for name in sorted(set(self.index(wanted).values())):
+            if arrays := self._read(name, "digests", "values", "parts"):
+                yield Shard(arrays[0].tolist(), arrays[1], tuple(arrays[2].tolist()))
+
+    def _read(self, name: str, *members: str) -> list[np.ndarray] | None:
+        location = storage.join(self.folder, name)
+        try:
+            with storage.open_input(location) as file, zipfile.ZipFile(file) as archive:
+                return [np.load(io.BytesIO(archive.read(f"{member}.npy"))) for member in members]
+        except FileNotFoundError:  # another process cleared the cache
+            return None
+        except _DAMAGE:
+            log.warning("The cache shard %s is damaged; its images are computed again.", location)
+            storage.delete(location)
+            return None
+
+    def write(self, shard: Shard) -> None:
+        about = storage.join(self.folder, "about.json")
+        if not storage.is_file(about):
+            storage.write_bytes(about, json.dumps(self.description).encode())
+        name = f"{fingerprint(shard.digests)}-{len(shard.digests)}.npz"
+        content = io.BytesIO()
+        np.savez(content, digests=shard.digests, values=shard.values, parts=shard.parts)
+        storage.write_bytes(storage.join(self.folder, name), content.getvalue())
+
+
+def describe_cache(cache: str) -> list[dict[str, Any]]:
+    """For each key: what shaped its features, and how many images and bytes it holds."""
+    root, shelves = storage.join(cache, FEATURES), []
+    for name in storage.list_files(root, recursive=True):
+        if name.endswith("/about.json"):
+            files = storage.list_files(storage.parent(storage.join(root, name)))
+            shards = {name: file.size for name, file in files.items() if name.endswith(".npz")}
+            images = sum(int(name.removesuffix(".npz").rpartition("-")[2]) for name in shards)
+            about = json.loads(storage.read_bytes(storage.join(root, name)))
+            shelves.append(about | {"images": images, "bytes": sum(shards.values())})
+    return shelves
+
+
+def clear_cache(cache: str) -> int:
+    """Delete the files that a cache writes, and no others; the bytes freed."""
+    freed = 0
+    for part, pattern in _OWN_FILES.items():
+        for name, file in storage.list_files(storage.join(cache, part), recursive=True).items():
+            if re.fullmatch(rf"{pattern}(\.\w+\{storage.PARTIAL_SUFFIX})?", name):
+                storage.delete(storage.join(cache, part, name))
+                freed += file.size
+    return freed
+
+
+_OWN_FILES = {
+    FEATURES: r"[0-9a-f]{32}/(about\.json|[0-9a-f]{32}-\d+\.npz)",
+    DIGESTS: r"[0-9a-f]{2}\.json",
+}

@@ -1,0 +1,131 @@
+"""Image features from the cache where it has them, and from tasks over shards where not."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+
+from orchestrator import progress, storage
+from orchestrator.config.recipe import ImageFeatures, Recipe
+from orchestrator.engines.base import Engine
+from orchestrator.features.assembly import Assembly, join
+from orchestrator.features.cache import Shard, Shelf
+from orchestrator.features.image_check import content_digest
+from orchestrator.features.weights import Pretrained, load_pretrained
+from workers.errors import UserError
+from workers.features import Features
+from workers.runtime import fastest_precision
+from workers.vision.decoding import DECODER_VERSION
+from workers.vision.extraction import FEATURE_VERSION, Extractor, extract
+
+log = logging.getLogger(__name__)
+
+VECTORS = 0
+SHARD_PIXELS = {"cpu": 64 * 224**2, "cuda": 512 * 224**2}
+SHARD_FILE_BYTES = 2**27
+CORE_SECONDS_A_PIXEL = 0.15 / 224**2
+
+
+@dataclass(frozen=True)
+class Images:
+    paths: Sequence[str]
+    digests: Sequence[str]
+
+
+def stored_block(recipe: Recipe) -> int:
+    """What a recipe reads: VECTORS, or maps with the maximum of every so many channels.
+
+    Every window that is a multiple of the block is a maximum over neighbouring blocks.
+    """
+    return math.gcd(recipe.pooling.window, recipe.pooling.stride) if recipe.reads_maps else VECTORS
+
+
+class Featurizer:
+    def __init__(self, backbones: Sequence[Pretrained], precision: str, cache: str | None) -> None:
+        self.backbones, self.precision, self.cache = backbones, precision, cache
+        self._shelves: dict[tuple[Extractor, int], Shelf] = {}
+
+    @classmethod
+    def load(cls, settings: ImageFeatures, cache: str | None) -> "Featurizer":
+        backbones = [load_pretrained(name, settings) for name in settings.backbone]
+        return cls(backbones, settings.precision, cache)
+
+    def _shelf(self, extractor: Extractor, block: int) -> Shelf | None:
+        if self.cache is None:
+            return None
+        key = {"block": block, "decoder": DECODER_VERSION, "version": FEATURE_VERSION}
+        shelf = Shelf(self.cache, asdict(extractor) | key)
+        return self._shelves.setdefault((extractor, block), shelf)
+
+    def _extractor(self, backbone: Pretrained, device: str) -> Extractor:
+        precision = fastest_precision(device) if self.precision == "auto" else self.precision
+        return Extractor(backbone.name, backbone.digest, backbone.preprocessing, precision)
+
+    def seconds(self, images: Images, block: int) -> float:
+        """Roughly, what one core would need for the images that are not cached."""
+        seconds = 0.0
+        for backbone in self.backbones:
+            shelf = self._shelf(self._extractor(backbone, "cpu"), block)
+            new = len(set(images.digests)) - len(shelf.index(images.digests) if shelf else ())
+            seconds += new * backbone.preprocessing.size**2 * CORE_SECONDS_A_PIXEL
+        return seconds
+
+    def featurize(self, images: Images, blocks: Sequence[int], engine: Engine) -> list[Features]:
+        """The features of each of `blocks`, from at most one pass of each backbone."""
+        found = [self._gather(backbone, images, blocks, engine) for backbone in self.backbones]
+        return [join(assemblies) for assemblies in zip(*found, strict=True)]
+
+    def _gather(
+        self,
+        backbone: Pretrained,
+        images: Images,
+        blocks: Sequence[int],
+        engine: Engine,
+    ) -> list[Assembly]:
+        extractor = self._extractor(backbone, engine.device)
+        shelves = [self._shelf(extractor, block) for block in blocks]
+        assemblies = [Assembly(images.digests) for _ in blocks]
+        for shelf, assembly in zip(shelves, assemblies, strict=True):
+            for shard in shelf.shards(images.digests) if shelf else ():
+                assembly.add(shard)
+        paths = dict(zip(images.digests, images.paths, strict=True))
+        new = [digest for digest in paths if any(digest in one.missing for one in assemblies)]
+        log.info(
+            "%s in %s on %s: %d images to compute, %d cached.",
+            *(backbone.name, extractor.precision, engine.device, len(new), len(paths) - len(new)),
+        )
+        if not new:
+            return assemblies
+        size = max(1, SHARD_PIXELS[engine.device] // backbone.preprocessing.size**2)
+        shards = list(_shards(new, paths, size))
+        weights = engine.share(backbone.weights)
+        calls = ((extractor, weights, [_read(paths[d], d) for d in s], blocks) for s in shards)
+        with progress.track("Features", len(new)) as advance:
+            for index, results in engine.map(extract, calls, len(shards), gpu=True):
+                for shelf, assembly, result in zip(shelves, assemblies, results, strict=True):
+                    shard = Shard(shards[index], result.values, result.parts)
+                    if shelf and any(digest in assembly.missing for digest in shard.digests):
+                        shelf.write(shard)
+                    assembly.add(shard)
+                advance(len(shards[index]))
+        return assemblies
+
+
+def _shards(digests: list[str], paths: dict[str, str], size: int) -> Iterator[list[str]]:
+    shard: list[str] = []
+    held = 0
+    for digest in digests:
+        if len(shard) == size or held >= SHARD_FILE_BYTES:
+            yield shard
+            shard, held = [], 0
+        shard.append(digest)
+        held += storage.info(paths[digest]).size or 0
+    yield shard
+
+
+def _read(path: str, digest: str) -> bytes:
+    # Tasks get bytes, not paths, so they need no disk in common with the driver.
+    data = storage.read_bytes(path)
+    if content_digest(data) != digest:
+        raise UserError(f"{path} changed while it was being read; run the command again.")
+    return data

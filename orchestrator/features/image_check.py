@@ -1,0 +1,136 @@
+"""Which images can be read, and the digest of each, before any expensive work."""
+
+import hashlib
+import json
+import logging
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from orchestrator import progress, storage
+from orchestrator.data.dataset import Dataset
+from orchestrator.features.cache import DIGESTS
+from workers.errors import UserError
+from workers.vision.decoding import DECODER_VERSION, decode
+
+log = logging.getLogger(__name__)
+
+IMAGES_A_TURN = 256
+# A file changed this lately could change again without a new time stamp.
+SETTLED_NANOSECONDS = 100_000_000
+
+
+@dataclass(frozen=True)
+class CheckedImages:
+    digests: list[str]  # empty for a bad image
+    problems: dict[int, str]  # by row
+
+
+def content_digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def check_images(paths: Sequence[str], cache: str | None = None) -> CheckedImages:
+    """Read and decode every image, but for those that `cache` knows to be unchanged."""
+    memo = _Memo(cache)
+    stamps = {path: _stamp(path) for path in paths}
+    digests = {path: memo.get(path, stamp) for path, stamp in stamps.items()}
+    new, problems = [path for path in digests if not digests[path]], {}
+    with (
+        ThreadPoolExecutor(os.cpu_count()) as pool,
+        progress.track("Checking images", len(new)) as step,
+    ):
+        for start in range(0, len(new), IMAGES_A_TURN):
+            turn = new[start : start + IMAGES_A_TURN]
+            for path, (digest, problem) in zip(turn, pool.map(_check, turn), strict=True):
+                digests[path] = digest
+                if problem:
+                    problems[path] = problem
+                else:
+                    memo.put(path, stamps[path], digest)
+            step(len(turn))
+    memo.save()
+    by_row = {row: problems[path] for row, path in enumerate(paths) if path in problems}
+    return CheckedImages([digests[path] for path in paths], by_row)
+
+
+def usable_images(data: Dataset, cache: str | None, skip: bool) -> tuple[np.ndarray, list[str]]:
+    """The rows that can be used and their images' digests; an error unless `skip` allows others."""
+    if data.images is None:
+        return np.arange(len(data)), []
+    checked = check_images(data.images, cache)
+    lines = [f"  row {row + 1}: {data.images[row]}: {why}" for row, why in checked.problems.items()]
+    summary = f"{data.source}: {len(lines)} of {len(data)} images cannot be read."
+    if len(lines) == len(data):
+        raise UserError("\n".join([f"{summary} Is --images DIR needed?", *lines[:10]]))
+    if lines and not skip:
+        raise UserError("\n".join([f"{summary} Mend them, or add --skip-bad-images.", *lines]))
+    if lines:
+        log.warning("%s", "\n".join([f"{summary} They are skipped.", *lines]))
+    rows = np.flatnonzero([bool(digest) for digest in checked.digests])
+    return rows, [digest for digest in checked.digests if digest]
+
+
+def _check(path: str) -> tuple[str, str]:
+    try:
+        data = storage.read_bytes(path)
+        decode(data, 32)
+    except FileNotFoundError:
+        return "", "no such file"
+    except (OSError, ValueError) as error:
+        return "", str(error) or "cannot be decoded"
+    return content_digest(data), ""
+
+
+def _stamp(path: str) -> str | None:
+    """What changes whenever the file does; None if nothing can be relied on."""
+    if storage.is_uri(path):
+        return None
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    # Programs can put back the time of modification, but not that of change.
+    if time.time_ns() - status.st_ctime_ns < SETTLED_NANOSECONDS:
+        return None
+    facts = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return f"{DECODER_VERSION} {facts}"
+
+
+class _Memo:
+    """Digests by path, in files by folder. Losing one only costs reading its images again."""
+
+    def __init__(self, cache: str | None) -> None:
+        self.cache = cache
+        self.pages: dict[str, dict[str, list[str]]] = {}
+        self.changed: set[str] = set()
+
+    def _page(self, path: str) -> str:
+        name = content_digest(os.fsencode(os.path.dirname(path)))[:2] + ".json"
+        if name not in self.pages:
+            self.pages[name] = {}
+            with suppress(OSError, ValueError):
+                if self.cache:
+                    content = storage.read_bytes(storage.join(self.cache, DIGESTS, name))
+                    self.pages[name] = json.loads(content)
+        return name
+
+    def get(self, path: str, stamp: str | None) -> str:
+        known, digest = self.pages[self._page(path)].get(path, ("", ""))
+        return digest if known == stamp else ""
+
+    def put(self, path: str, stamp: str | None, digest: str) -> None:
+        if stamp:
+            self.pages[self._page(path)][path] = [stamp, digest]
+            self.changed.add(self._page(path))
+
+    def save(self) -> None:
+        for name in self.changed:
+            if self.cache:
+                content = json.dumps(self.pages[name]).encode()
+                storage.write_bytes(storage.join(self.cache, DIGESTS, name), content)

@@ -1,0 +1,141 @@
+"""The rows to learn from, read and checked before any expensive work."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from orchestrator import storage
+from orchestrator.config.effect import check_keys_for_data
+from orchestrator.config.recipe import Recipe
+from orchestrator.data.alignment import align_targets
+from orchestrator.data.dataset import Dataset
+from orchestrator.data.options import DataOptions
+from orchestrator.data.reading import read_dataset
+from orchestrator.data.table_encoder import TableEncoder
+from orchestrator.features.image_check import usable_images
+from orchestrator.scoring.counts import known_targets
+from orchestrator.splitting import join_groups, repeated_rows
+from workers.errors import UserError
+from workers.features import Matrix, stack
+from workers.targets import Targets
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The rows of DATA, then those of --valid. Either `paths` or `table` is set."""
+
+    data: Dataset  # DATA as it was read
+    ids: list[str]
+    targets: Targets
+    groups: np.ndarray
+    valid: np.ndarray | None
+    paths: list[str] | None
+    digests: list[str]
+    encoder: TableEncoder | None
+    table: Matrix | None
+    skipped: list[str]  # ids of images that could not be read
+
+    def counts(self) -> dict[str, Any]:
+        """Of the file, as `inspect` gives them."""
+        targets = _targets(self.data)
+        return {
+            "rows": len(targets),
+            "labels": len(targets.schema.names),
+            "assignments": int(targets.positives.nnz),
+        }
+
+
+def read_problem(
+    source: storage.Location,
+    recipe: Recipe,
+    columns: DataOptions,
+    cache: str,
+    valid: storage.Location | None = None,
+    skip_bad_images: bool = False,
+) -> Problem:
+    data = read_dataset(source, columns)
+    _check_learnable(data)
+    is_tags = _targets(data).schema.is_tags
+    check_keys_for_data(recipe, has_images=data.images is not None, is_tags=is_tags)
+    files = [data]
+    if valid is not None:
+        files.append(read_dataset(valid, DataOptions(images=columns.images), data.layout))
+    checked = [usable_images(file, cache, skip_bad_images) for file in files]
+    skipped = [
+        file.ids[row]
+        for file, (rows, _) in zip(files, checked, strict=True)
+        for row in np.setdiff1d(np.arange(len(file)), rows)
+    ]
+    usable = [file.take(rows) for file, (rows, _) in zip(files, checked, strict=True)]
+    problem = assemble(usable, [digests for _, digests in checked])
+    return replace(problem, data=data, skipped=skipped)
+
+
+def assemble(files: list[Dataset], digests: list[list[str]]) -> Problem:
+    """From training rows and, if there is a second file, validation rows."""
+    if len(files) > 1:
+        apart = _apart(files[0], files[1], *digests)
+        files = [files[0].take(apart), files[1]]
+        digests = [digests[0] and [digests[0][row] for row in apart], digests[1]]
+    first = files[0]
+    encoder = None if first.table is None else TableEncoder.fit(first.table)
+    table = encoder and stack([encoder.transform(file.table) for file in files])
+    paths = None if encoder else [path for file in files for path in file.images or ()]
+    joined = [digest for part in digests for digest in part]
+    ids = [one for file in files for one in file.ids]
+    copies = joined if table is None else repeated_rows(table)
+    named = [file.groups for file in files if file.groups is not None]
+    groups = join_groups(
+        len(ids), copies, np.concatenate(named) if len(named) == len(files) else None
+    )
+    valid = np.arange(len(ids)) >= len(first) if len(files) > 1 else None
+    return Problem(
+        first, ids, _joined_targets(files), groups, valid, paths, joined, encoder, table, []
+    )
+
+
+def _targets(data: Dataset) -> Targets:
+    assert data.targets is not None
+    return data.targets
+
+
+def _check_learnable(data: Dataset) -> None:
+    targets = _targets(data)
+    if not known_targets(targets).any():
+        raise UserError(f"{data.source}: every target is blank, so there is nothing to learn.")
+    if not targets.positives.nnz:
+        raise UserError(f"{data.source}: no row has a label, so there is nothing to learn.")
+    if len(data) < 2:
+        raise UserError(f"{data.source} has one row; training needs at least two.")
+
+
+def _apart(train: Dataset, valid: Dataset, own: list[str], theirs: list[str]) -> np.ndarray:
+    """The training rows that share neither an image nor a group with the validation rows."""
+    shared = np.isin(own, theirs) if own else np.zeros(len(train), bool)
+    if train.groups is not None and valid.groups is not None:
+        shared |= np.isin(train.groups, valid.groups)
+    if shared.all():
+        raise UserError(f"{valid.source} holds every training image or group; it must be apart.")
+    if shared.any():
+        log.warning(
+            "%d training rows share an image or a group with %s, and are left out of training.",
+            *(shared.sum(), valid.source),
+        )
+    return np.flatnonzero(~shared)
+
+
+def _joined_targets(files: list[Dataset]) -> Targets:
+    if len(files) == 1:
+        return _targets(files[0])
+    later = align_targets(_targets(files[1]), _targets(files[0]).schema)
+    parts = [align_targets(_targets(files[0]), later.schema), later]
+    return Targets(
+        later.schema,
+        sparse.vstack([part.positives for part in parts], format="csr"),
+        sparse.vstack([part.unknown for part in parts], format="csr"),
+    )

@@ -1,0 +1,114 @@
+"""A run to its folder and back. The manifest names everything else, and is written last."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+
+from orchestrator import storage
+from orchestrator.config.loading import to_yaml, vary
+from orchestrator.config.recipe import Recipe
+from orchestrator.data.table_encoder import TableEncoder
+from orchestrator.fitted import Fitted, Member
+from orchestrator.methods.planning import make_learner
+from orchestrator.runs.folder import MANIFEST
+from orchestrator.runs.model_files import ModelFiles
+from orchestrator.runs.run import Run
+from orchestrator.scoring.decisions import Rule
+from workers.errors import UserError
+from workers.targets import Schema
+
+FORMAT = 1
+_LIBRARIES = ("labelfleet", "torch", "timm", "scikit-learn", "numpy")
+
+
+def save_run(run: Run, extra_files: Mapping[str, str]) -> None:
+    """Finish `run.folder`, which has its model files, and drop what it no longer needs."""
+    fitted = run.fitted
+    manifest = {
+        "format": FORMAT,
+        "libraries": _library_versions(fitted),
+        "recipe": run.recipe.model_dump(mode="json"),
+        "layout": run.layout,
+        "schema": {"names": fitted.schema.names, "classes": fitted.schema.classes},
+        "label_names": run.label_names,
+        "encoder": run.encoder and run.encoder.to_json(),
+        "backbones": run.backbones,
+        "members": [_describe(member) for member in fitted.members],
+        "rule": asdict(fitted.rule),
+        "counts": fitted.counts.tolist(),
+        "training_rows": fitted.training_rows,
+        "summary": run.summary,
+    }
+    left_out = [] if run.backbones else ["features"]
+    texts = {
+        "recipe.yaml": to_yaml(run.recipe, left_out),
+        "metrics.json": json.dumps(run.summary, indent=1, ensure_ascii=False),
+        **extra_files,
+        MANIFEST: json.dumps(manifest),
+    }
+    for name, text in texts.items():
+        storage.write_bytes(storage.join(run.folder, name), text.encode(errors="backslashreplace"))
+    kept = {name for member in fitted.members for name in member.files}
+    ModelFiles(run.folder).keep_only(kept | {one["digest"] for one in run.backbones})
+
+
+def _describe(member: Member) -> dict[str, Any]:
+    plain = {
+        key: getattr(member, key) for key in ("changes", "merge", "weight", "files", "seconds")
+    }
+    return plain | {"columns": [columns.tolist() for columns in member.columns]}
+
+
+def _library_versions(fitted: Fitted) -> dict[str, str]:
+    versions = {}
+    for name in _LIBRARIES:
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:  # a Ray job runs from a folder, not an installation
+            continue
+    models = [model for member in fitted.members for model in member.models]
+    if estimators := [estimator for model in models for estimator in model.estimators]:
+        from orchestrator.runs.third_party import library_versions
+
+        versions |= library_versions(estimators)
+    return versions
+
+
+def load(folder: storage.Location) -> Run:
+    """Open a run folder. Nothing in it is run as code."""
+    location = storage.join(storage.absolute(folder), MANIFEST)
+    if not storage.is_file(location):
+        raise UserError(
+            f"{folder} is not a finished run: it has no {MANIFEST}. "
+            "If its training was interrupted, the same command resumes it."
+        )
+    try:
+        manifest = json.loads(storage.read_bytes(location))
+        if manifest["format"] > FORMAT:
+            raise UserError(f"{folder} was written by a newer labelfleet; upgrade to open it.")
+        return _open(storage.absolute(folder), manifest)
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+        raise UserError(f"{location} is damaged or not a run's; train the run again.") from error
+
+
+def _open(folder: str, manifest: dict[str, Any]) -> Run:
+    recipe, files = vary(Recipe(), manifest["recipe"]), ModelFiles(folder)
+    members = []
+    for stored in manifest["members"]:
+        shared, *models = (files.load_model(name) for name in stored["files"])
+        columns = [np.array(columns) for columns in stored["columns"]]
+        learner = make_learner(vary(recipe, stored["changes"]))
+        members.append(
+            Member(**stored | {"columns": columns}, learner=learner, shared=shared, models=models)
+        )
+    names, classes = manifest["schema"]["names"], manifest["schema"]["classes"]
+    schema = Schema(tuple(names), classes and tuple(map(tuple, classes)))
+    counts = np.array(manifest["counts"])
+    fitted = Fitted(schema, members, Rule(**manifest["rule"]), counts, manifest["training_rows"])
+    encoder = manifest["encoder"] and TableEncoder.from_json(manifest["encoder"])
+    rest = (manifest[key] for key in ("layout", "backbones", "label_names", "summary"))
+    return Run(folder, recipe, fitted, encoder, *rest)

@@ -1,0 +1,113 @@
+"""The featurizing task: the bytes of a shard of images in, float16 features out."""
+
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from workers.errors import UserError
+from workers.vision.backbones import Backbone, build_backbone
+from workers.vision.pooling import channels_max_pool
+from workers.vision.preprocessing import Preprocessing
+
+# Part of the feature cache's key: raise it when the stored values change.
+FEATURE_VERSION = 1
+BATCH_PIXELS = {"cpu": 16 * 192 * 128, "cuda": 64 * 224 * 224}
+DECODING_THREADS = {"cpu": 1, "cuda": 8}
+BACKBONES_KEPT = 2
+
+
+@dataclass(frozen=True)
+class Extractor:
+    """Everything that shapes an image's features."""
+
+    name: str
+    weights_digest: str
+    preprocessing: Preprocessing
+    precision: str
+
+
+@dataclass(frozen=True)
+class Extracted:
+    values: np.ndarray  # float16 (n, width) vectors, or (n, side, side, blocks) maps
+    parts: tuple[int, ...] = ()  # widths of the vectors' parts
+
+
+def extract(
+    extractor: Extractor,
+    weights: Mapping[str, np.ndarray],
+    images: Sequence[bytes],
+    blocks: Sequence[int],
+    *,
+    device: str,
+) -> list[Extracted]:
+    """For each of `blocks`: vectors for 0, or maps with the maximum of every so many channels."""
+    backbone = _backbone(extractor, weights, device)
+    preprocessing = extractor.preprocessing
+    mean, std = (
+        255 * torch.tensor(values, device=device).view(1, 3, 1, 1)
+        for values in (preprocessing.mean, preprocessing.std)
+    )
+    order: list[int] = []
+    found: list[list[Tensor]] = [[] for _ in blocks]
+    with ThreadPoolExecutor(DECODING_THREADS[device]) as decoders, torch.inference_mode():
+        for rows, pixels in _batches(decoders.map(preprocessing.pixels, images), device):
+            inputs = (torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2) - mean) / std
+            vectors, maps = backbone(inputs)
+            order += rows
+            for block, batches in zip(blocks, found, strict=True):
+                if block:
+                    side = backbone.grid_side(preprocessing.size, inputs, maps)
+                    batches.append(_on_grid(maps, block, side).half())
+                else:
+                    batches.append(torch.cat(vectors, 1).half())
+    arrays = [torch.cat(batches).cpu().numpy()[np.argsort(order)] for batches in found]
+    if not all(np.isfinite(array).all() for array in arrays):
+        raise UserError(
+            f"{extractor.name} gave values that are not finite in {extractor.precision}; "
+            "check its weights, or set features.precision=float32."
+        )
+    parts = tuple(vector.shape[1] for vector in vectors)
+    return [Extracted(a, () if block else parts) for a, block in zip(arrays, blocks, strict=True)]
+
+
+def _batches(pictures: Iterable[np.ndarray], device: str) -> Iterator[tuple[list[int], np.ndarray]]:
+    """Pictures of one shape together, so that none needs padding."""
+    waiting: dict[tuple[int, ...], dict[int, np.ndarray]] = {}
+    for row, picture in enumerate(pictures):
+        alike = waiting.setdefault(picture.shape, {})
+        alike[row] = picture
+        if len(alike) * picture.shape[0] * picture.shape[1] >= BATCH_PIXELS[device]:
+            yield list(alike), np.stack(list(waiting.pop(picture.shape).values()))
+    for alike in waiting.values():
+        yield list(alike), np.stack(list(alike.values()))
+
+
+def _on_grid(maps: Tensor, block: int, side: int) -> Tensor:
+    """Block maxima, channels last, centred among zeros on a square grid."""
+    if maps.shape[1] < block:
+        raise UserError(f"pooling.window is larger than the backbone's {maps.shape[1]} channels.")
+    pooled = channels_max_pool(maps.permute(0, 2, 3, 1), block, block)
+    down, across = side - pooled.shape[1], side - pooled.shape[2]
+    left, top = across // 2, down // 2
+    return functional.pad(pooled, (0, 0, left, across - left, top, down - top))
+
+
+_built: dict[tuple[str, ...], Backbone] = {}
+_building = threading.Lock()
+
+
+def _backbone(extractor: Extractor, weights: Mapping[str, np.ndarray], device: str) -> Backbone:
+    """Built once in a process, for all the shards that it runs."""
+    key = (extractor.name, extractor.weights_digest, extractor.precision, device)
+    with _building:
+        if key not in _built:
+            if len(_built) == BACKBONES_KEPT:
+                del _built[next(iter(_built))]
+            _built[key] = build_backbone(extractor.name, weights, extractor.precision, device)
+        return _built[key]
