@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jobs.flags import DataArgument, JsonFlag
+from jobs.terminal import printable
 from orchestrator.data.options import DataOptions
 
 _LISTED = 5
@@ -20,9 +21,7 @@ def inspect(data: DataArgument, columns: DataOptions, as_json: JsonFlag = False)
         print(json.dumps(summary))
         return
     for title, text in _lines(summary):
-        # Labels are the user's text, and must not steer the terminal.
-        shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-        print(f"{title:<18}{shown}")
+        print(f"{title:<18}{printable(text)}")
 
 
 def _lines(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
