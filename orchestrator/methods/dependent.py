@@ -55,6 +55,8 @@ def dependent_plan(recipe: Recipe, data: TrainingData, learner: Learner) -> Plan
     if not isinstance(learner, BaseLearner):
         raise TypeError("The learner must come from dependent_learner.")
     _check_size(recipe, data, learner)
+    if learner.scale is None and not data.features.parts:
+        learner = replace(learner, scale=False)  # a table: this spares a task
     everything = np.arange(len(data.targets.schema.names))
     if recipe.method in ("chain", "ecc"):
         return _chain_plan(recipe, data, learner)

@@ -136,7 +136,7 @@ def combinations(targets: Targets) -> tuple[np.ndarray, np.ndarray]:
 
 
 def number_rows(targets: Targets) -> tuple[np.ndarray, np.ndarray]:
-    """The first row of each combination, and each row's combination or UNKNOWN if it has a blank."""
+    """The first row of each combination, and each row's combination: UNKNOWN with a blank."""
     starts, outputs = targets.positives.indptr, targets.positives.indices
     complete = np.flatnonzero(np.diff(targets.unknown.indptr) == 0)
     known: dict[bytes, int] = {}

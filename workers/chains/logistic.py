@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from scipy import sparse, special
+from scipy import special
 
 from workers.chains.design import SPARSE_BELOW, Basis, Device, Part, forward
 from workers.chains.links import Answers, Base, Lesson, LinkScorer, Trainer, indicators
@@ -199,7 +199,7 @@ class _Trainer(Trainer):
         self, links: list[int], parts: list[Part], answers: Answers, settings: Settings
     ) -> None:
         """Two-class links go in one batch; each link with more classes is a softmax of its own."""
-        binary = []
+        binary: list[int] = []
         for link in links:
             counts, outputs = answers.counts(link), np.array(answers.outputs(link))
             seen = np.flatnonzero(counts)
