@@ -13,11 +13,12 @@ IMAGE_WIDTH = 2000
 
 
 def fit_seconds(recipe: Recipe, targets: Targets, width: int = IMAGE_WIDTH) -> float:
-    """On one core."""
+    """On one core. `width` counts the features of a row that are not zero."""
     rows, outputs, head = len(targets), targets.schema.n_outputs, recipe.head
     if not uses_clusters(recipe):
-        units = recipe.chains.count if recipe.method == "ecc" else 1
-        return 100 * units * rows * outputs * min(width, 1000) / CORE_FLOPS
+        from orchestrator.methods.dependent import work_seconds
+
+        return work_seconds(recipe, rows, width, outputs)
     if head.kind == "kernel":
         return rows * min(rows, head.landmarks) * (min(rows, head.landmarks) + outputs) / CORE_FLOPS
     units = cluster_count(targets.schema, recipe.clusters)

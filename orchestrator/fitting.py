@@ -102,11 +102,12 @@ def _split(
     valid: np.ndarray | None,
 ) -> Split:
     recipe, size = recipes[0], len(targets)
+    groups = np.arange(size) if groups is None else groups
     if not validate and len(recipes) == 1 and not planning.uses_clusters(recipe):
-        return Split.without_validation(size)
+        return replace(Split.without_validation(size), group=groups)
     split = make_split(
         targets,
-        np.arange(size) if groups is None else groups,
+        groups,
         seed=recipe.seed,
         fraction=recipe.validation.fraction,
         wanted_rows=min(planning.wanted_rows(one, size) for one in recipes),

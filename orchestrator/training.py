@@ -85,7 +85,8 @@ def workbench(
     targets = learned_targets(problem, recipe)
     width = estimates.IMAGE_WIDTH if problem.table is None else problem.table.shape[1]
     estimates.check_memory(recipe, targets, width)
-    seconds = fits * estimates.fit_seconds(recipe, targets, width)
+    filled = width if problem.table is None else problem.table.size // len(targets)
+    seconds = fits * estimates.fit_seconds(recipe, targets, filled)
     if problem.table is not None:
         with open_engine(resources, seconds) as engine:
             yield Workbench(engine, Features.of(problem.table), None)

@@ -91,7 +91,7 @@ def _read(source: storage.Location) -> tuple[dict[str, Any], set[str]]:
     location = built_in.get(str(source), source)
     if not storage.is_file(location):
         raise UserError(f"--recipe {source} is neither a file nor one of {', '.join(built_in)}.")
-    content = parse_yaml(storage.read_bytes(location), str(source)) or {}
+    content = parse_yaml(storage.read_bytes(location), str(source))
     if not isinstance(content, dict):
         raise UserError(f"{source} must hold keys with values, such as `method: ecc`.")
     values = flatten(content)

@@ -29,8 +29,7 @@ Metric = Literal[
 Method = Literal[
     "auto", "clusters", "binary_relevance", "powerset", "super_classes", "chain", "ecc"
 ]
-# Strict, or YAML's `yes` would count as 1.
-Count = Annotated[int, Field(ge=1, strict=True)]
+Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 
 

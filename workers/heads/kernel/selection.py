@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from workers.heads.kernel.space import Arrays, squared_distances, with_landmarks
-from workers.heads.kernel.systems import factorize
+from workers.heads.kernel.systems import factorize, invert_lower
 from workers.heads.scaling import tensor
 from workers.units import TrainingData
 
@@ -43,8 +43,8 @@ def choose_settings(
 
     @functools.cache
     def error(settings: tuple[float, float]) -> float:
-        inverse = torch.cholesky_inverse(factorize((distances * -settings[0]).exp_(), settings[1]))
-        left_out = truth - inverse @ truth / inverse.diagonal()[:, None]
+        root = invert_lower(factorize((distances * -settings[0]).exp_(), settings[1]))
+        left_out = truth - root.T @ (root @ truth) / root.square().sum(0)[:, None]
         # Calibration will undo values below 0 and above 1, so they are no error.
         return float(((left_out.clamp(0, 1) - truth) * known).square().sum())
 

@@ -29,6 +29,19 @@ def factorize(matrix: Tensor, ridge: float) -> Tensor:
     raise FloatingPointError("The kernel matrix is not finite.")
 
 
+def invert_lower(factor: Tensor) -> Tensor:
+    """By halves, as large products: LAPACK's own routine crawls when its threads share cores."""
+    half = len(factor) // 2
+    if half < 128:
+        identity = torch.eye(len(factor), device=factor.device)
+        return torch.linalg.solve_triangular(factor, identity, upper=False)
+    inverse = factor.new_zeros(factor.shape)
+    inverse[:half, :half] = invert_lower(factor[:half, :half])
+    inverse[half:, half:] = invert_lower(factor[half:, half:])
+    inverse[half:, :half] = -inverse[half:, half:] @ (factor[half:, :half] @ inverse[:half, :half])
+    return inverse
+
+
 def _solve(factor: Tensor, values: Tensor) -> Tensor:
     # cholesky_solve would copy the factor, which all tasks share.
     half = torch.linalg.solve_triangular(factor, values, upper=False)
@@ -70,9 +83,10 @@ class ExactSystem:
             outside = kernel(space, gamma, data.features.take(scored), device)
             return cls(rows, factor.cpu().numpy(), nothing, outside.cpu().numpy())
         last = rows[np.isin(split.group[rows], split.group[scored])]
-        inverse = torch.cholesky_inverse(factor[-len(last) :, -len(last) :]).cpu().numpy()
+        root = invert_lower(factor[-len(last) :, -len(last) :]).T.contiguous().cpu().numpy()
         edges = np.flatnonzero(np.diff(split.group[last], prepend=-1, append=-1))
-        blocks = [np.linalg.inv(inverse[a:b, a:b].astype(float)) for a, b in pairwise(edges)]
+        strips = (root[start:stop, start:].astype(float) for start, stop in pairwise(edges))
+        blocks = [np.linalg.inv(strip @ strip.T) for strip in strips]
         leave_out = sparse.csr_array(sparse.block_diag(blocks, "csr", np.float32))
         in_order = np.argsort(last)
         return cls(
