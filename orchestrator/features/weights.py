@@ -35,6 +35,9 @@ class Pretrained:
     digest: str
     weights: dict[str, np.ndarray]
     from_hub: bool
+    # The images and groups whose labels shaped or chose fine-tuned weights.
+    seen_digests: frozenset[str] = frozenset()
+    seen_groups: frozenset[int] = frozenset()
 
 
 def load_pretrained(name: str, settings: ImageFeatures) -> Pretrained:
