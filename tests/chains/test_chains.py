@@ -163,7 +163,7 @@ def test_cross_validated_scores_of_noise_are_at_chance():
     assert abs(np.mean((held.scores > 0.5) == tags[held.rows]) - 0.5) < 0.06
 
 
-@pytest.mark.parametrize("kind", ["logistic", "svm"])
+@pytest.mark.parametrize("kind", ["logistic", "sklearn.svm.SVC"])
 def test_ray_agrees_with_the_local_engine(ray_engine, kind):
     features, codes = linked_classes(rows=150)
     settings = {"method": "ecc", "chains.count": 4, "chains.row_rate": 0.8, "base.kind": kind}

@@ -11,6 +11,7 @@ from tests.chains.data import as_targets, linked_classes, linked_tags
 from workers.chains.learners import ChainLearner
 from workers.chains.logistic import Logistic
 from workers.chains.solver import Settings
+from workers.errors import UserError
 from workers.features import Features
 from workers.units import Split, TrainingData, Unit, fit_unit
 
@@ -80,6 +81,16 @@ def test_links_beyond_one_batch_read_only_earlier_links():
         theirs = exact().fit(np.c_[features, tags[:, :link]], tags[:, link])
         ours = np.r_[arrays["weights"][:, link], arrays["links"][:link, link]]
         np.testing.assert_allclose(ours, theirs.coef_[0], atol=0.005)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_a_large_offset_in_a_feature_changes_nothing(form):
+    features, tags = linked_tags()
+    dated = form(features + 2e7 * (np.arange(8) == 0))
+    expected, found = (BinaryRelevance().fit(X, tags).predict_proba(X) for X in (features, dated))
+    np.testing.assert_allclose(found, expected, atol=0.02)
+    with pytest.raises(UserError, match="too large"):
+        BinaryRelevance().fit(form(features * 1e25), tags)
 
 
 def test_says_when_it_has_not_converged():

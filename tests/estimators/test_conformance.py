@@ -1,6 +1,6 @@
 """scikit-learn's own checks of an estimator."""
 
-from sklearn.utils.estimator_checks import parametrize_with_checks
+from sklearn.utils.estimator_checks import check_classifier_multioutput, parametrize_with_checks
 
 from orchestrator.estimators import (
     BinaryRelevance,
@@ -11,6 +11,12 @@ from orchestrator.estimators import (
 )
 
 
+def cannot_apply(estimator):
+    if not isinstance(estimator, LabelClusterClassifier):
+        return {}
+    return {"check_classifier_multioutput": "it expects a threshold of 0.5, and this one is tuned"}
+
+
 @parametrize_with_checks(
     [
         BinaryRelevance(),
@@ -18,7 +24,12 @@ from orchestrator.estimators import (
         SuperClassClassifier(),
         ClassifierChainEnsemble(n_chains=4),
         LabelClusterClassifier(),
-    ]
+    ],
+    expected_failed_checks=cannot_apply,
 )
 def test_scikit_learn_check(estimator, check):
     check(estimator)
+
+
+def test_label_clusters_pass_that_check_with_a_fixed_threshold():
+    check_classifier_multioutput("LabelClusterClassifier", LabelClusterClassifier(threshold=0.5))

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from workers.errors import UserError
 from workers.features import Matrix
 
 SPARSE_BELOW = 0.12  # the share of non-zeros at which sparse products overtake dense ones
 MAX_ROTATED = 2048  # beyond this many axes the eigenvectors cost more than they save
 GRAM_ROWS = 4096
+LARGEST_VALUE = 1e16  # sums of squares must fit in float32
 LEADING_AXES = 16  # of sparse features
 
 
@@ -122,19 +124,23 @@ class Basis:
 
     Dense features are centred and turned onto their principal axes. The L2 penalty is blind to
     both, so the optimum is the same, but a diagonal preconditioner now undoes correlation as well
-    as scale. Sparse features stay as they are, and only their leading axes are split off.
+    as scale. Sparse features stay sparse, and only their leading axes are split off.
     """
 
     matrix: Matrix  # (rows, columns) float32
     axes: np.ndarray | None  # (features, axes), orthonormal columns
-    centre: np.ndarray | None = None  # (features,); None for a sparse matrix
+    centre: np.ndarray  # (features,) what was subtracted
 
     @classmethod
     def of(cls, features: Matrix) -> "Basis":
         rows, width = features.shape
+        if features.size and max(features.max(), -features.min()) > LARGEST_VALUE:
+            raise UserError(
+                f"A feature is beyond {LARGEST_VALUE:g}, too large for logistic regression. "
+                "Scale it down, or leave it out."
+            )
         if sparse.issparse(features) or np.count_nonzero(features) < SPARSE_BELOW * rows * width:
-            table = sparse.csr_array(features.astype(np.float32))
-            return cls(table, _leading_axes(table))
+            return cls._of_sparse(sparse.csr_array(features.astype(np.float64)))
         centre = features.mean(axis=0, dtype=np.float64)
         blocks = [slice(start, start + GRAM_ROWS) for start in range(0, rows, GRAM_ROWS)]
         axes = None
@@ -153,6 +159,15 @@ class Basis:
             matrix[block] = centred if axes is None else centred @ axes
         return cls(matrix, axes, centre)
 
+    @classmethod
+    def _of_sparse(cls, table: sparse.csr_array) -> "Basis":
+        # A column without zeros, such as a date, may vary too little for float32 until centred.
+        rows, width = table.shape
+        is_full = np.bincount(table.indices, minlength=width) == rows
+        centre = np.bincount(table.indices, table.data, width) / rows * is_full
+        table.data = (table.data - centre[table.indices]).astype(np.float32)
+        return cls(table, _leading_axes(table), centre)
+
     def take(self, rows: np.ndarray) -> "Basis":
         """`rows` is sorted; all of them cost no copy."""
         if len(rows) == self.matrix.shape[0]:
@@ -160,24 +175,25 @@ class Basis:
         return replace(self, matrix=self.matrix[rows])
 
     def part(self, device: Device) -> Part:
-        if self.centre is None and self.axes is not None:
+        if sparse.issparse(self.matrix) and self.axes is not None:
             return SplitPart(self.matrix, self.axes, device)
         return Part(self.matrix, device)
 
     def enter(self, weights: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A linear model of the features, (features, k) and (k,), as one of `part`."""
-        if self.centre is None:
+        bias = bias + self.centre @ weights
+        if sparse.issparse(self.matrix):
             weights = _split(self.axes, weights, np)
-        else:
-            bias = bias + self.centre @ weights
-            weights = weights if self.axes is None else self.axes.T @ weights
+        elif self.axes is not None:
+            weights = self.axes.T @ weights
         return weights.astype(np.float32), bias.astype(np.float32)
 
     def leave(self, weights: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The inverse of `enter`. The bias is float64: it may cancel large means."""
-        if self.centre is None:
-            return _recombine(self.axes, weights), bias.astype(np.float64)
-        weights = (weights if self.axes is None else self.axes @ weights).astype(np.float32)
+        if sparse.issparse(self.matrix):
+            weights = _recombine(self.axes, weights)
+        elif self.axes is not None:
+            weights = (self.axes @ weights).astype(np.float32)
         return weights, bias - self.centre @ weights
 
 

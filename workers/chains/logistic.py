@@ -188,9 +188,9 @@ class _Trainer(Trainer):
                 outputs = job.data.targets.schema.outputs(job.unit.columns)
                 weights, bias = arrays["weights"][:, outputs], arrays["bias"][outputs]
                 columns, centre = job.unit.feature_columns, job.shared.scratch["basis"].centre
-                if columns is not None and centre is not None:  # hold the others at their means
+                if columns is not None:  # hold the others at their means
                     bias = bias + centre @ weights - centre[columns] @ weights[columns]
-                weights = weights if columns is None else weights[columns]
+                    weights = weights[columns]
                 self.weights[:width], self.bias = self.basis.enter(weights, bias)
                 return True
         return False

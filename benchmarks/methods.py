@@ -1,0 +1,130 @@
+"""Accuracy of each method, or with --settings of each setting of the ensemble.
+
+    LABELFLEET_DATA=DIR python benchmarks/methods.py [--settings] [SET ...]
+
+Methods are scored on the test split, or on a third of the rows where a set has none. Settings are
+compared by 5-fold cross-validation inside the training rows. Decisions are untuned, except for
+the `default` recipe's.
+"""
+
+import argparse
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from orchestrator.config.loading import load_recipe
+from orchestrator.data.options import DataOptions
+from orchestrator.engines.base import Engine
+from orchestrator.engines.resources import Resources
+from orchestrator.features.assembly import take_rows
+from orchestrator.features.cache import cache_folder
+from orchestrator.fitting import fit_model
+from orchestrator.problem import Problem, read_problem
+from orchestrator.scoring.counts import DECISION_METRICS, Counts
+from orchestrator.training import workbench
+from workers.chains.links import deal_folds
+from workers.features import Features
+
+SETS = {
+    "emotions": "emotions/emotions-{}.arff",
+    "yeast": "yeast/yeast-{}.arff",
+    "enron": "enron/enron-{}.arff",
+    "thyroid": "mdc/thyroid-L7.arff",
+    "belae": "mdc/belae.csv",
+    "fashion": "fashion/{}.csv",
+}
+TREES = {"base.kind": "extra_trees"}
+# name -> recipe, overrides
+METHODS: dict[str, tuple[str, dict[str, Any]]] = {
+    "binary relevance": ("default", {"method": "binary_relevance"}),
+    "powerset": ("default", {"method": "powerset"}),
+    "super-classes": ("default", {"method": "super_classes"}),
+    "one chain": ("default", {"method": "chain"}),
+    "one chain, beam of 8": ("default", {"method": "chain", "chains.beam": 8}),
+    "ten chains": ("default", {"method": "ecc"}),
+    "`ecc` recipe": ("ecc", {}),
+    "extra trees, binary relevance": ("default", {"method": "binary_relevance", **TREES}),
+    "extra trees, powerset": ("default", {"method": "powerset", **TREES}),
+    "extra trees, one chain": ("default", {"method": "chain", **TREES}),
+    "`default` recipe": ("default", {}),
+}
+SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
+    name: ("default", {"method": "ecc", "chains": chains})
+    for name, chains in {
+        "defaults": {},
+        "`inputs: predictions`": {"inputs": "predictions"},
+        "`inputs: out_of_fold`": {"inputs": "out_of_fold"},
+        "`vote: average`": {"vote": "average"},
+        "`beam: 4`": {"beam": 4},
+        "`row_rate: 0.75`": {"row_rate": 0.75},
+        "`col_rate: 0.75`": {"col_rate": 0.75},
+    }.items()
+}
+
+
+def read(name: str) -> tuple[Problem, np.ndarray]:
+    """All rows, and which of them are the test rows."""
+    path = str(Path(os.environ["LABELFLEET_DATA"]) / SETS[name])
+    columns = DataOptions(ignore="fold" if name == "belae" else None)
+    test = path.format("test") if "{}" in path else None
+    problem = read_problem(path.format("train"), load_recipe(), columns, cache_folder(None), test)
+    return problem, deal_folds(problem.groups, 3, 0) == 0 if test is None else problem.valid
+
+
+def splits(problem: Problem, test: np.ndarray, inner: bool) -> Iterator[tuple[Any, Any]]:
+    train = np.flatnonzero(~test)
+    if not inner:
+        yield train, np.flatnonzero(test)
+        return
+    folds = deal_folds(problem.groups[train], 5, 0)
+    yield from ((train[folds != fold], train[folds == fold]) for fold in range(5))
+
+
+def measure(
+    problem: Problem, features: Features, recipe: Any, parts: list[Any], engine: Engine
+) -> str:
+    counts = []
+    for train, test in parts:
+        known = Features.of(features.take(train)) if problem.encoder else take_rows(features, train)
+        fitted = fit_model(
+            known,
+            problem.targets.take(train),
+            recipe,
+            engine,
+            groups=problem.groups[train],
+            validate=recipe.method == "auto",
+        )
+        decisions = fitted.decide(fitted.scores(features.take(test)))
+        counts.append(Counts.of(decisions, problem.targets.take(test)))
+    names = ("exact_match", "samples_f1" if problem.targets.schema.is_tags else "hamming_score")
+    return " / ".join(f"{float(DECISION_METRICS[n](Counts.join(counts))):.3f}" for n in names)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sets", nargs="*", default=list(SETS))
+    parser.add_argument("--settings", action="store_true")
+    options = parser.parse_args()
+    rows, columns = SETTINGS if options.settings else METHODS, []
+    recipes = [load_recipe(*row) for row in rows.values()]
+    for name in options.sets:
+        problem, test = read(name)
+        parts = list(splits(problem, test, options.settings))
+        with workbench(problem, load_recipe(), Resources(engine="local")) as bench:
+            columns.append(
+                [measure(problem, bench.features, r, parts, bench.engine) for r in recipes]
+            )
+    print("Exact match / samples F1 for tags, or Hamming score for multi-class targets\n")
+    for line in [
+        ["", *options.sets],
+        ["---"] * (len(columns) + 1),
+        *zip(rows, *columns, strict=True),
+    ]:
+        print(f"| {' | '.join(line)} |")
+
+
+if __name__ == "__main__":
+    main()
