@@ -1,0 +1,3 @@
+"""`report.html`: one file that needs no network, for a run or a sweep."""
+
+REPORT = "report.html"
