@@ -19,11 +19,11 @@ def cannot_apply(estimator):
 
 @parametrize_with_checks(
     [
-        BinaryRelevance(),
-        LabelPowerset(),
-        SuperClassClassifier(),
-        ClassifierChainEnsemble(n_chains=4),
-        LabelClusterClassifier(),
+        BinaryRelevance(random_state=0),
+        LabelPowerset(random_state=0),
+        SuperClassClassifier(random_state=0),
+        ClassifierChainEnsemble(n_chains=4, random_state=0),
+        LabelClusterClassifier(random_state=0),
     ],
     expected_failed_checks=cannot_apply,
 )
@@ -32,4 +32,6 @@ def test_scikit_learn_check(estimator, check):
 
 
 def test_label_clusters_pass_that_check_with_a_fixed_threshold():
-    check_classifier_multioutput("LabelClusterClassifier", LabelClusterClassifier(threshold=0.5))
+    check_classifier_multioutput(
+        "LabelClusterClassifier", LabelClusterClassifier(threshold=0.5, random_state=0)
+    )

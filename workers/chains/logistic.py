@@ -72,7 +72,10 @@ def scorer(model: Model, schema: Schema, block: Matrix) -> LinkScorer:
         own = logits[:, outputs] if rows is None else logits[rows, outputs]
         if inputs.shape[1]:
             weights = model.arrays["links"][: inputs.shape[1], outputs]
-            own = own + inputs @ np.ascontiguousarray(weights)
+            if schema.is_tags:  # not BLAS, whose threads stall on a busy machine at every link
+                own = own + np.einsum("ni,i->n", inputs, weights[:, 0].copy())[:, None]
+            else:
+                own = own + inputs @ weights
         return special.expit(own) if schema.is_tags else special.softmax(own, axis=1)
 
     return score
