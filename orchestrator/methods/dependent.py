@@ -22,7 +22,7 @@ __all__ = ["dependent_learner", "dependent_plan", "table_candidates", "work_seco
 
 MOST_LINKED_OUTPUTS = 4096  # chains and super-classes cost the square of this
 MOST_COMBINATIONS = 4096
-MOST_SOFTMAX_CELLS = 2**27  # rows x classes of one multi-class logistic regression
+MOST_SOFTMAX_CELLS = 2**26  # rows x classes of one multi-class logistic regression
 MOST_WEIGHTS = 2**30
 MOST_INDEPENDENT_UNITS = 64
 WARM_FROM_CHAINS = 4  # fewer do not repay the common start
