@@ -21,15 +21,10 @@ def score_block(fitted: Fitted, block: Matrix, *, device: str) -> np.ndarray:
 def stream_scores(fitted: Fitted, features: Features, engine: Engine) -> Iterator[np.ndarray]:
     """The scores of consecutive blocks of rows."""
     size = int(np.clip(BLOCK_CELLS // fitted.schema.n_outputs, 1, SCORING_ROWS))
-    model = engine.share(fitted.without_held_out())
+    model = engine.share_once(fitted, fitted.without_held_out())
     calls = ((model, block) for _, block in features.blocks(np.arange(len(features)), size))
     gpu = any(member.learner.uses_gpu for member in fitted.members)
-    early, turn = {}, 0
-    for index, scores in engine.map(score_block, calls, -(-len(features) // size), gpu):
-        early[index] = scores
-        while turn in early:
-            yield early.pop(turn)
-            turn += 1
+    yield from engine.map_in_order(score_block, calls, -(-len(features) // size), gpu)
 
 
 def to_predictions(

@@ -1,12 +1,17 @@
 """Files by location, which is a local path or a URI that pyarrow knows, such as `s3://`."""
 
+import errno
 import functools
+import itertools
 import os
 import posixpath
 import re
 import secrets
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
@@ -15,9 +20,14 @@ from workers.errors import UserError
 
 Location = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
+REQUESTS_AT_ONCE = 32  # an object store takes tens of milliseconds to answer each
 
-_URI = re.compile(r"([a-z][a-z0-9]+://[^/]*)(.*)", re.DOTALL)
+_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_URI = re.compile(r"(?!file:)([a-z][a-z0-9]+://[^/]*)(.*)", re.DOTALL)
+_JOB_FOLDER = "/runtime_resources/working_dir_files/"
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LOCAL = fs.LocalFileSystem()
+_guards: dict[str, Callable[[], None]] = {}
 
 
 def is_uri(location: Location) -> bool:
@@ -27,7 +37,7 @@ def is_uri(location: Location) -> bool:
 def absolute(location: Location) -> str:
     if is_uri(location):
         return os.fspath(location).rstrip("/")
-    return os.path.abspath(os.path.expanduser(location))
+    return os.path.abspath(os.path.expanduser(os.fspath(location).removeprefix("file://")))
 
 
 def join(folder: Location, *names: str) -> str:
@@ -87,21 +97,75 @@ def read_bytes(location: Location) -> bytes:
         return bytes(file.read())
 
 
+def in_parallel(
+    function: Callable[[_Item], _Result], items: Iterable[_Item], threads: int = REQUESTS_AT_ONCE
+) -> Iterator[_Result]:
+    """`map` for functions that wait for storage. It works only a little ahead."""
+    waiting = iter(items)
+    with ThreadPoolExecutor(threads) as pool:
+        ahead = deque(
+            pool.submit(function, item) for item in itertools.islice(waiting, 2 * threads)
+        )
+        while ahead:
+            yield ahead.popleft().result()
+            ahead.extend(pool.submit(function, item) for item in itertools.islice(waiting, 1))
+
+
+def check_lasting(location: Location) -> None:
+    """Refuse a place that Ray deletes after the job."""
+    if not is_uri(location) and _JOB_FOLDER in os.path.realpath(absolute(location)) + "/":
+        raise UserError(
+            f"{os.path.relpath(absolute(location))} lies in this Ray job's working directory, "
+            "which Ray deletes. Give an s3:// or gs:// URI, or an absolute path on a lasting disk."
+        )
+
+
 @contextmanager
-def open_output(location: Location) -> Iterator[pa.NativeFile]:
-    """A file that appears whole, or not at all."""
-    system, path = locate(location)
-    if not is_uri(location):
-        system.create_dir(os.path.dirname(path))
-    partial = f"{path}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}"
+def guarded(folder: str, check: Callable[[], None]) -> Iterator[None]:
+    """Call `check`, which may raise, before any file under `folder` appears or is deleted."""
+    _guards[folder] = check
     try:
-        with system.open_output_stream(partial, compression=None) as file:
+        yield
+    finally:
+        del _guards[folder]
+
+
+def _ask_guards(location: Location) -> None:
+    for folder, check in list(_guards.items()):
+        if absolute(location).startswith(folder + "/"):
+            check()
+
+
+@contextmanager
+def open_output(location: Location, atomic: bool = True) -> Iterator[pa.NativeFile]:
+    """A file that appears whole, or not at all.
+
+    On S3 that takes a copy, of at most 5 GB. A file with its own checksum need not be `atomic`.
+    """
+    check_lasting(location)
+    system, path = locate(location)
+    written = f"{path}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}" if atomic else path
+    try:
+        if not is_uri(location):
+            system.create_dir(os.path.dirname(path))
+        with system.open_output_stream(written, compression=None) as file:
             yield file
-        system.move(partial, path)
-    except BaseException:
+        if atomic:
+            _ask_guards(location)
+            system.move(written, path)
+    except BaseException as error:
         with suppress(OSError):
-            system.delete_file(partial)
+            system.delete_file(written)
+        if isinstance(error, OSError) and error.errno in _NO_SPACE:
+            raise no_space(location, error) from error
         raise
+
+
+def no_space(location: Location, error: OSError) -> UserError:
+    return UserError(
+        f"Cannot write {location}: {os.strerror(error.errno or errno.ENOSPC)}. "
+        "Make room, and run the same command again; it keeps what is finished."
+    )
 
 
 def write_bytes(location: Location, data: bytes) -> None:
@@ -111,6 +175,7 @@ def write_bytes(location: Location, data: bytes) -> None:
 
 def delete(location: Location) -> None:
     system, path = locate(location)
+    _ask_guards(location)
     with suppress(FileNotFoundError):
         system.delete_file(path)
 

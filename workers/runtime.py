@@ -1,8 +1,20 @@
 """What a task finds when it starts: its threads, its device and its number format."""
 
+import ctypes
 import sys
 from collections.abc import Callable
 from typing import Any
+
+from workers.errors import UserError
+
+LESS_MEMORY = (
+    "Use a machine with more, or lower head.batch_size, head.landmarks, clusters.pack or "
+    "features.size."
+)
+
+
+class OutOfMemory(UserError):
+    """A task could not get the memory that it needs."""
 
 
 def run_task(function: Callable[..., Any], threads: int, device: str, *arguments: Any) -> Any:
@@ -11,10 +23,27 @@ def run_task(function: Callable[..., Any], threads: int, device: str, *arguments
         torch = sys.modules["torch"]
         torch.set_num_threads(threads)
         torch.set_flush_denormal(True)
-    return function(*arguments, device=device)
+    try:
+        return function(*arguments, device=device)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+    # Raised out here, so that no traceback keeps the failed task's tensors alive.
+    raise OutOfMemory(f"A task ran out of memory on the {device} device. {LESS_MEMORY}")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # torch's CPU allocator and some CUDA libraries raise a plain RuntimeError.
+    signs = ("out of memory", "can't allocate memory", "_ALLOC_FAILED")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
 
 
 def has_cuda() -> bool:
+    if "torch" not in sys.modules:  # importing it takes seconds, and a driver library is quick
+        try:
+            ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        except OSError:
+            return False
     import torch
 
     return torch.cuda.is_available()

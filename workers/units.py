@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -93,6 +93,10 @@ class Job:
         return rows if self.unit.rows is None else np.intersect1d(rows, self.unit.rows)
 
 
+# `Learner.fit` for several units: (rows, watch, each unit's earlier models) -> each unit's model
+PackFit = Callable[[np.ndarray, np.ndarray, Sequence[Sequence[Model]]], list[Model]]
+
+
 class Learner(ABC):
     """A way to fit and score units. Subclasses are frozen dataclasses of plain settings."""
 
@@ -108,13 +112,13 @@ class Learner(ABC):
     def prepare(self, data: TrainingData, seed: int, device: str) -> Shared:
         return Shared()
 
-    @abstractmethod
     def fit(self, job: Job, rows: np.ndarray, watch: np.ndarray, earlier: Sequence[Model]) -> Model:
-        """Learn from `rows`.
+        """Learn from `rows`. A learner that overrides `fit_and_validate` can do without it.
 
         `watch` holds rows that may decide when to stop. It is empty for the final fit on all
         rows, which can take its settings from `earlier`, the models of the folds.
         """
+        raise NotImplementedError(f"{type(self).__name__} must define fit or fit_and_validate.")
 
     def embed(self, shared: Model, block: Matrix, device: str) -> Any:
         """The part of scoring a block of features that all units have in common."""
@@ -126,22 +130,33 @@ class Learner(ABC):
 
     def fit_and_validate(self, job: Job) -> UnitResult:
         """Fit a model for each fold and score the rows it left out; then refit, if asked."""
-        split, schema = job.data.split, job.data.targets.schema.select(job.unit.columns)
+        return self.cross_fit(
+            [job], lambda rows, watch, earlier: [self.fit(job, rows, watch, earlier[0])]
+        )[0]
+
+    def fit_and_validate_pack(self, jobs: Sequence[Job]) -> list[UnitResult]:
+        """The units of one task, in turn; a learner may batch them, to the same effect."""
+        return [self.fit_and_validate(job) for job in jobs]
+
+    def cross_fit(self, jobs: Sequence[Job], fit: PackFit) -> list[UnitResult]:
+        """The folds and the refit of units that learn from the same rows."""
+        first, split = jobs[0], jobs[0].data.split
+        schemas = [job.data.targets.schema.select(job.unit.columns) for job in jobs]
         scored = np.flatnonzero(split.scored)
-        held_out = np.zeros((len(scored), schema.n_outputs), np.float32)
-        models: list[Model] = []
+        held_out = [np.zeros((len(scored), schema.n_outputs), np.float32) for schema in schemas]
+        earlier: list[tuple[Model, ...]] = [() for _ in jobs]
         for fold in range(split.fold.max() + 1):
             out = split.fold == fold
-            model = self.fit(job, job.rows(~out), np.flatnonzero(out & split.tuning), ())
-            for rows, block in job.data.features.blocks(scored[out[scored]], SCORING_ROWS):
-                embedded = self.embed(job.shared.model, block, job.device)
-                held_out[np.searchsorted(scored, rows)] = self.score(
-                    model, schema, embedded, job.device
-                )
-            models.append(model)
+            models = fit(first.rows(~out), np.flatnonzero(out & split.tuning), [()] * len(jobs))
+            for rows, block in first.data.features.blocks(scored[out[scored]], SCORING_ROWS):
+                embedded = self.embed(first.shared.model, block, first.device)
+                places = np.searchsorted(scored, rows)
+                for scores, model, schema in zip(held_out, models, schemas, strict=True):
+                    scores[places] = self.score(model, schema, embedded, first.device)
+            earlier = [(*own, model) for own, model in zip(earlier, models, strict=True)]
         if split.refit:
-            models.append(self.fit(job, job.rows(split.trainable), scored[:0], tuple(models)))
-        return UnitResult(models[-1], held_out)
+            models = fit(first.rows(split.trainable), scored[:0], earlier)
+        return list(map(UnitResult, models, held_out))
 
 
 def prepare_units(learner: Learner, data: TrainingData, seed: int, *, device: str) -> Shared:
@@ -149,11 +164,18 @@ def prepare_units(learner: Learner, data: TrainingData, seed: int, *, device: st
     return learner.prepare(data, seed, device)
 
 
+def fit_units(
+    learner: Learner, units: Sequence[Unit], data: TrainingData, shared: Shared, *, device: str
+) -> list[UnitResult]:
+    """The task of one unit, or of a pack of them."""
+    start = time.perf_counter()
+    results = learner.fit_and_validate_pack([Job(unit, data, shared, device) for unit in units])
+    for result in results:
+        result.seconds = (time.perf_counter() - start) / len(units)
+    return results
+
+
 def fit_unit(
     learner: Learner, unit: Unit, data: TrainingData, shared: Shared, *, device: str
 ) -> UnitResult:
-    """The task of one unit."""
-    start = time.perf_counter()
-    result = learner.fit_and_validate(Job(unit, data, shared, device))
-    result.seconds = time.perf_counter() - start
-    return result
+    return fit_units(learner, [unit], data, shared, device=device)[0]

@@ -45,10 +45,17 @@ def open_engine(resources: Resources | None = None, seconds: float = 0.0) -> Ite
 def _attached(address: str) -> Iterator[None]:
     if address.startswith(("http://", "https://")):
         raise UserError(f"{address} is a dashboard's address; give the head's HOST:PORT.")
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")  # or it uploads this whole folder
     import ray
 
+    import orchestrator
+    import workers
+
+    # A job brings its own code. Any other driver sends it, so that all nodes run one version.
+    in_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+    code = None if in_job else {"py_modules": [orchestrator, workers]}
     try:
-        ray.init(address=address, logging_level=logging.WARNING)
+        ray.init(address=address, runtime_env=code, logging_level=logging.WARNING)
     except (ConnectionError, ValueError) as error:
         raise UserError(f"Cannot reach a Ray cluster at {address}: {error}") from error
     try:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from orchestrator import storage
 from orchestrator.features.cache import Shard
 from workers.features import Features, Parts
 
@@ -60,5 +61,9 @@ def _allocate(shape: tuple[int, ...]) -> np.ndarray:
         return np.zeros(shape, np.float16)
     with tempfile.TemporaryFile() as file:
         if hasattr(os, "posix_fallocate"):  # a full disk is then an error here, not a later crash
-            os.posix_fallocate(file.fileno(), 0, size)
+            try:
+                os.posix_fallocate(file.fileno(), 0, size)
+            except OSError as error:
+                place = f"{size / 1e9:.1f} GB of features to {tempfile.gettempdir()} (TMPDIR)"
+                raise storage.no_space(place, error) from error
         return np.asarray(np.memmap(file, np.float16, "w+", shape=shape))

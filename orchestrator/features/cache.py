@@ -11,6 +11,7 @@ import os
 import re
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,15 +20,17 @@ import platformdirs
 
 from orchestrator import storage
 from orchestrator.fingerprint import fingerprint
+from orchestrator.runs.archives import DAMAGE
 
 log = logging.getLogger(__name__)
 
 FEATURES, DIGESTS = "features", "digests"
-_DAMAGE = (zipfile.BadZipFile, OSError, ValueError, KeyError, EOFError, NotImplementedError)
+SHARDS_READ_AHEAD = 4
 
 
 def cache_folder(chosen: storage.Location | None = None) -> str:
     default = os.environ.get("LABELFLEET_CACHE") or platformdirs.user_cache_dir("labelfleet")
+    storage.check_lasting(chosen or default)
     return storage.absolute(chosen or default)
 
 
@@ -49,29 +52,38 @@ class Shelf:
 
     def index(self, wanted: Iterable[str]) -> dict[str, str]:
         """The shard that holds each of the digests `wanted`, if one does."""
-        for name in storage.list_files(self.folder):
-            if name.endswith(".npz") and name not in self.indexed:
+        listed = storage.list_files(self.folder)
+        names = [name for name in listed if name.endswith(".npz") and name not in self.indexed]
+        for name, digests in zip(names, storage.in_parallel(self._digests, names), strict=True):
+            if digests:
                 self.indexed.add(name)
-                if arrays := self._read(name, "digests"):
-                    self.holders |= dict.fromkeys(arrays[0].tolist(), name)
+                self.holders |= dict.fromkeys(digests, name)
         return {digest: self.holders[digest] for digest in wanted if digest in self.holders}
 
     def shards(self, wanted: Iterable[str]) -> Iterator[Shard]:
-        for name in sorted(set(self.index(wanted).values())):
-            if arrays := self._read(name, "digests", "values", "parts"):
-                yield Shard(arrays[0].tolist(), arrays[1], tuple(arrays[2].tolist()))
+        names = sorted(set(self.index(wanted).values()))
+        return filter(None, storage.in_parallel(self._read, names, SHARDS_READ_AHEAD))
 
-    def _read(self, name: str, *members: str) -> list[np.ndarray] | None:
+    def _digests(self, name: str) -> Sequence[str]:
+        """From the start and the end of the file alone, unless that fails."""
+        with suppress(*DAMAGE), storage.open_input(storage.join(self.folder, name)) as file:
+            return list(_members(file, "digests")[0].tolist())
+        shard = self._read(name)
+        return shard.digests if shard else ()
+
+    def _read(self, name: str) -> Shard | None:
         location = storage.join(self.folder, name)
-        try:
-            with storage.open_input(location) as file, zipfile.ZipFile(file) as archive:
-                return [np.load(io.BytesIO(archive.read(f"{member}.npy"))) for member in members]
+        try:  # apart from parsing, lest a network's failure pass for damage
+            content = storage.read_bytes(location)
         except FileNotFoundError:  # another process cleared the cache
             return None
-        except _DAMAGE:
+        try:
+            digests, values, parts = _members(io.BytesIO(content), "digests", "values", "parts")
+        except DAMAGE:
             log.warning("The cache shard %s is damaged; its images are computed again.", location)
             storage.delete(location)
             return None
+        return Shard(digests.tolist(), values, tuple(parts.tolist()))
 
     def write(self, shard: Shard) -> None:
         about = storage.join(self.folder, "about.json")
@@ -81,6 +93,11 @@ class Shelf:
         content = io.BytesIO()
         np.savez(content, digests=shard.digests, values=shard.values, parts=shard.parts)
         storage.write_bytes(storage.join(self.folder, name), content.getvalue())
+
+
+def _members(file: Any, *names: str) -> list[np.ndarray]:
+    with zipfile.ZipFile(file) as archive:
+        return [np.load(io.BytesIO(archive.read(f"{name}.npy"))) for name in names]
 
 
 def describe_cache(cache: str) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ from orchestrator.config.recipe import ImageFeatures, Recipe
 from orchestrator.engines.base import Engine
 from orchestrator.features.assembly import Assembly, join
 from orchestrator.features.cache import Shard, Shelf
-from orchestrator.features.image_check import content_digest
+from orchestrator.features.image_check import content_digest, reading_threads, sizes
 from orchestrator.features.weights import Pretrained, load_pretrained
 from workers.errors import UserError
 from workers.features import Features
@@ -97,9 +97,9 @@ class Featurizer:
         if not new:
             return assemblies
         size = max(1, SHARD_PIXELS[engine.device] // backbone.preprocessing.size**2)
-        shards = list(_shards(new, paths, size))
-        weights = engine.share(backbone.weights)
-        calls = ((extractor, weights, [_read(paths[d], d) for d in s], blocks) for s in shards)
+        shards = list(_shards(new, sizes([paths[digest] for digest in new]), size))
+        weights = engine.share_once(backbone, backbone.weights)
+        calls = ((extractor, weights, _read(shard, paths), blocks) for shard in shards)
         with progress.track("Features", len(new)) as advance:
             for index, results in engine.map(extract, calls, len(shards), gpu=True):
                 for shelf, assembly, result in zip(shelves, assemblies, results, strict=True):
@@ -111,21 +111,24 @@ class Featurizer:
         return assemblies
 
 
-def _shards(digests: list[str], paths: dict[str, str], size: int) -> Iterator[list[str]]:
+def _shards(digests: list[str], file_bytes: list[int], size: int) -> Iterator[list[str]]:
     shard: list[str] = []
     held = 0
-    for digest in digests:
+    for digest, more in zip(digests, file_bytes, strict=True):
         if len(shard) == size or held >= SHARD_FILE_BYTES:
             yield shard
             shard, held = [], 0
         shard.append(digest)
-        held += storage.info(paths[digest]).size or 0
+        held += more
     yield shard
 
 
-def _read(path: str, digest: str) -> bytes:
+def _read(digests: list[str], paths: dict[str, str]) -> list[bytes]:
     # Tasks get bytes, not paths, so they need no disk in common with the driver.
-    data = storage.read_bytes(path)
-    if content_digest(data) != digest:
-        raise UserError(f"{path} changed while it was being read; run the command again.")
-    return data
+    def read(digest: str) -> bytes:
+        data = storage.read_bytes(paths[digest])
+        if content_digest(data) != digest:
+            raise UserError(f"{paths[digest]} changed during the run; run the command again.")
+        return data
+
+    return list(storage.in_parallel(read, digests, reading_threads(paths[digests[0]])))

@@ -6,11 +6,11 @@ import logging
 import os
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
+from pyarrow import fs
 
 from orchestrator import progress, storage
 from orchestrator.data.dataset import Dataset
@@ -20,9 +20,9 @@ from workers.vision.decoding import DECODER_VERSION, decode
 
 log = logging.getLogger(__name__)
 
-IMAGES_A_TURN = 256
 # A file changed this lately could change again without a new time stamp.
 SETTLED_NANOSECONDS = 100_000_000
+SETTLED_OBJECT_SECONDS = 900  # S3 refuses clients whose clock is further off
 
 
 @dataclass(frozen=True)
@@ -38,22 +38,21 @@ def content_digest(data: bytes) -> str:
 def check_images(paths: Sequence[str], cache: str | None = None) -> CheckedImages:
     """Read and decode every image, but for those that `cache` knows to be unchanged."""
     memo = _Memo(cache)
-    stamps = {path: _stamp(path) for path in paths}
+    objects = _objects(paths)
+    stamps = {
+        path: _object_stamp(objects[path]) if path in objects else _stamp(path) for path in paths
+    }
     digests = {path: memo.get(path, stamp) for path, stamp in stamps.items()}
     new, problems = [path for path in digests if not digests[path]], {}
-    with (
-        ThreadPoolExecutor(os.cpu_count()) as pool,
-        progress.track("Checking images", len(new)) as step,
-    ):
-        for start in range(0, len(new), IMAGES_A_TURN):
-            turn = new[start : start + IMAGES_A_TURN]
-            for path, (digest, problem) in zip(turn, pool.map(_check, turn), strict=True):
-                digests[path] = digest
-                if problem:
-                    problems[path] = problem
-                else:
-                    memo.put(path, stamps[path], digest)
-            step(len(turn))
+    with progress.track("Checking images", len(new)) as advance:
+        checks = storage.in_parallel(_check, new, reading_threads(new[0]) if new else 1)
+        for path, (digest, problem) in zip(new, checks, strict=True):
+            digests[path] = digest
+            if problem:
+                problems[path] = problem
+            else:
+                memo.put(path, stamps[path], digest)
+            advance(1)
     memo.save()
     by_row = {row: problems[path] for row, path in enumerate(paths) if path in problems}
     return CheckedImages([digests[path] for path in paths], by_row)
@@ -79,18 +78,43 @@ def usable_images(data: Dataset, cache: str | None, skip: bool) -> tuple[np.ndar
 def _check(path: str) -> tuple[str, str]:
     try:
         data = storage.read_bytes(path)
-        decode(data, 32)
     except FileNotFoundError:
         return "", "no such file"
+    except (OSError, ValueError) as error:
+        if storage.is_uri(path):  # an outage, which --skip-bad-images must not take for bad images
+            raise
+        return "", str(error)
+    try:
+        decode(data, 32)
     except (OSError, ValueError) as error:
         return "", str(error) or "cannot be decoded"
     return content_digest(data), ""
 
 
+def reading_threads(path: str) -> int:
+    return max(os.cpu_count() or 1, storage.REQUESTS_AT_ONCE * storage.is_uri(path))
+
+
+def sizes(paths: Sequence[str]) -> list[int]:
+    objects = _objects(paths)
+    return [(objects.get(path) or storage.info(path)).size or 0 for path in paths]
+
+
+def _objects(paths: Sequence[str]) -> dict[str, fs.FileInfo]:
+    """What object stores say of those of `paths` that they hold."""
+    uris = list(filter(storage.is_uri, paths))
+    return dict(zip(uris, storage.in_parallel(storage.info, uris), strict=True))
+
+
+def _object_stamp(found: fs.FileInfo) -> str | None:
+    """The store sets an object's time whenever it is written."""
+    if not found.mtime_ns or time.time() - found.mtime_ns / 1e9 < SETTLED_OBJECT_SECONDS:
+        return None
+    return f"{DECODER_VERSION} {found.size} {found.mtime_ns}"
+
+
 def _stamp(path: str) -> str | None:
     """What changes whenever the file does; None if nothing can be relied on."""
-    if storage.is_uri(path):
-        return None
     try:
         status = os.stat(path)
     except (OSError, ValueError):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from orchestrator import storage
+from orchestrator.runs.lease import leased
 from orchestrator.runs.model_files import MODELS, UNFINISHED, ModelFiles
 from workers.errors import UserError
 
@@ -42,8 +43,10 @@ def _is_ours_or_harmless(name: str) -> bool:
 @contextmanager
 def exclusive(folder: str) -> Iterator[None]:
     """Create `folder` and keep other processes out. The lock ends with its process."""
+    storage.check_lasting(folder)
     if storage.is_uri(folder):
-        yield
+        with leased(folder):
+            yield
         return
     existed = os.path.isdir(folder)
     try:

@@ -2,18 +2,20 @@
 
 import json
 import re
+from typing import Any
 
 import numpy as np
 import safetensors
 from safetensors import numpy as safetensors_numpy
 
 from orchestrator import storage
+from orchestrator.runs import archives
 from workers.errors import UserError
-from workers.units import Model, UnitResult
+from workers.units import Model, Shared, UnitResult
 
 MODELS, UNFINISHED = "models", "unfinished"
 _INFO, _ESTIMATORS = ".info", ".estimators"
-_OWN_NAME = re.compile(rf"([0-9a-f]{{32}})\.safetensors(\.\w+\{storage.PARTIAL_SUFFIX})?")
+_OWN_NAME = re.compile(rf"([0-9a-f]{{32}})\.(?:safetensors|npz)(\.\w+\{storage.PARTIAL_SUFFIX})?")
 
 
 class ModelFiles:
@@ -39,7 +41,7 @@ class ModelFiles:
         try:
             arrays = safetensors_numpy.load(storage.read_bytes(location))
             model = Model(arrays, json.loads(arrays.pop(_INFO).tobytes()))
-        except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
+        except (FileNotFoundError, ValueError, KeyError, safetensors.SafetensorError) as error:
             raise UserError(f"{location} is missing or damaged; train the run again.") from error
         if _ESTIMATORS in arrays:
             from orchestrator.runs.third_party import load_estimators
@@ -60,6 +62,20 @@ class ModelFiles:
             )
         except UserError:
             return None
+
+    def save_preparation(self, name: str, model_name: str, scratch: dict[str, Any]) -> None:
+        """What was computed beside the shared model, which is stored as `model_name`."""
+        archives.save(self._archive(name), [model_name, scratch])
+
+    def load_preparation(self, name: str) -> Shared | None:
+        try:
+            model_name, scratch = archives.load(self._archive(name))
+            return Shared(self.load_model(model_name), scratch)
+        except (UserError, FileNotFoundError, *archives.DAMAGE):
+            return None
+
+    def _archive(self, name: str) -> str:
+        return storage.join(self.folder, UNFINISHED, f"{name}.npz")
 
     def keep_only(self, names: set[str]) -> None:
         for part in (MODELS, UNFINISHED):

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from workers.errors import UserError
+from workers.runtime import is_out_of_memory
 from workers.vision.backbones import Backbone, build_backbone
 from workers.vision.pooling import channels_max_pool
 from workers.vision.preprocessing import Preprocessing
@@ -47,7 +48,27 @@ def extract(
     device: str,
 ) -> list[Extracted]:
     """For each of `blocks`: vectors for 0, or maps with the maximum of every so many channels."""
-    backbone = _backbone(extractor, weights, device)
+    backbone, batch_pixels = _backbone(extractor, weights, device), BATCH_PIXELS[device]
+    while True:
+        try:
+            return _extract(extractor, backbone, images, blocks, batch_pixels, device)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error) or batch_pixels == 1:
+                raise
+        # The last attempt is one image at a time.
+        batch_pixels = (
+            batch_pixels // 2 if batch_pixels > 2 * extractor.preprocessing.size**2 else 1
+        )
+
+
+def _extract(
+    extractor: Extractor,
+    backbone: Backbone,
+    images: Sequence[bytes],
+    blocks: Sequence[int],
+    batch_pixels: int,
+    device: str,
+) -> list[Extracted]:
     preprocessing = extractor.preprocessing
     mean, std = (
         255 * torch.tensor(values, device=device).view(1, 3, 1, 1)
@@ -56,7 +77,7 @@ def extract(
     order: list[int] = []
     found: list[list[Tensor]] = [[] for _ in blocks]
     with ThreadPoolExecutor(DECODING_THREADS[device]) as decoders, torch.inference_mode():
-        for rows, pixels in _batches(decoders.map(preprocessing.pixels, images), device):
+        for rows, pixels in _batches(decoders.map(preprocessing.pixels, images), batch_pixels):
             inputs = (torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2) - mean) / std
             vectors, maps = backbone(inputs)
             order += rows
@@ -76,13 +97,13 @@ def extract(
     return [Extracted(a, () if block else parts) for a, block in zip(arrays, blocks, strict=True)]
 
 
-def _batches(pictures: Iterable[np.ndarray], device: str) -> Iterator[tuple[list[int], np.ndarray]]:
+def _batches(pictures: Iterable[np.ndarray], pixels: int) -> Iterator[tuple[list[int], np.ndarray]]:
     """Pictures of one shape together, so that none needs padding."""
     waiting: dict[tuple[int, ...], dict[int, np.ndarray]] = {}
     for row, picture in enumerate(pictures):
         alike = waiting.setdefault(picture.shape, {})
         alike[row] = picture
-        if len(alike) * picture.shape[0] * picture.shape[1] >= BATCH_PIXELS[device]:
+        if len(alike) * picture.shape[0] * picture.shape[1] >= pixels:
             yield list(alike), np.stack(list(waiting.pop(picture.shape).values()))
     for alike in waiting.values():
         yield list(alike), np.stack(list(alike.values()))
