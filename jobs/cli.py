@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from jobs import cache, cv, demo, evaluate, inspect, predict, train
+from jobs import cache, cv, demo, evaluate, finetune, inspect, predict, sweep, train
 from jobs.flags import with_option_groups
 from jobs.terminal import printable, report_to_stderr
 from workers.errors import UserError
@@ -25,6 +25,8 @@ for command in (
     predict.predict,
     evaluate.evaluate,
     cv.cv,
+    sweep.sweep,
+    finetune.finetune,
     cache.cache,
 ):
     app.command()(with_option_groups(command))

@@ -31,7 +31,13 @@ def demo(
         truth = draw_pictures(folder / "test.csv", 100, test=True)
         places = as_keywords(replace(resources, cache=resources.cache or str(folder / "cache")))
         on_ray: dict[str, Any] = places | {"engine": resources.engine or "ray"}
-        run = train(folder / "train.csv", out or folder / "run", overwrite=overwrite, **on_ray)
+        run = train(
+            folder / "train.csv",
+            out or folder / "run",
+            overwrite=overwrite,
+            thumbnails=True,
+            **on_ray,
+        )
         tested = run.evaluate(folder / "test.csv", **places)
         predictions = run.predict(folder / "test.csv", **places)
     print_metrics(

@@ -17,6 +17,9 @@ TopK = Annotated[int | None, typer.Option(metavar="K", help="Give each row its K
 SkipBadImages = Annotated[
     bool, typer.Option("--skip-bad-images", help="Go on without images that cannot be read.")
 ]
+Thumbnails = Annotated[
+    bool, typer.Option("--thumbnails", help="Put small copies of some images in the report.")
+]
 LabelNames = Annotated[
     str | None, typer.Option(metavar="FILE", help="Pairs of a label and its readable name.")
 ]

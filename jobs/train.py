@@ -5,7 +5,15 @@ from typing import Annotated, Any
 
 import typer
 
-from jobs.flags import DataArgument, JsonFlag, LabelNames, RecipeFlags, SkipBadImages, as_keywords
+from jobs.flags import (
+    DataArgument,
+    JsonFlag,
+    LabelNames,
+    RecipeFlags,
+    SkipBadImages,
+    Thumbnails,
+    as_keywords,
+)
 from jobs.terminal import print_metrics
 from orchestrator.data.options import DataOptions
 from orchestrator.engines.resources import Resources
@@ -23,6 +31,7 @@ def train(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a finished run.")] = False,
     skip_bad_images: SkipBadImages = False,
     label_names: LabelNames = None,
+    thumbnails: Thumbnails = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Train a model on labelled images or a table."""
@@ -35,6 +44,7 @@ def train(
         overwrite=overwrite,
         skip_bad_images=skip_bad_images,
         label_names=label_names,
+        thumbnails=thumbnails,
         **recipe.keywords(),
         **as_keywords(columns, resources),
     )

@@ -6,6 +6,7 @@ from typing import Any
 _HOMES = {
     "train": "orchestrator.training",
     "cross_validate": "orchestrator.cross_validation",
+    "sweep": "orchestrator.sweeps.sweeping",
     "load": "orchestrator.runs.manifest",
     "UserError": "workers.errors",
     "ImageFeaturizer": "orchestrator.features.transformer",

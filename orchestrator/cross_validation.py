@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -42,13 +43,17 @@ def cross_validate(
         raise UserError("Give --folds or --fold-column, not both.")
     problem = read_problem(data, chosen, columns, cache_folder(resources.cache))
     fold = _folds(problem, folds, bool(columns.fold_column), chosen.seed)
-    count, results = fold.max() + 1, []
-    with workbench(problem, chosen, resources, count) as bench:
-        for turn in range(count):
-            log.info("Fold %d of %d.", turn + 1, count)
+    if problem.familiar is not None:  # such rows may be learned from, but never tested on
+        fold = np.where(problem.familiar, -1, fold)
+    turns, results = np.unique(fold[fold >= 0]), []
+    with workbench(problem, chosen, resources, len(turns)) as bench:
+        for number, turn in enumerate(turns, 1):
+            log.info("Fold %d of %d.", number, len(turns))
             inside, outside = np.flatnonzero(fold != turn), np.flatnonzero(fold == turn)
             digests = problem.digests and [problem.digests[row] for row in inside]
             part = assemble([problem.data.take(inside)], [digests])
+            if problem.familiar is not None:
+                part = replace(part, familiar=problem.familiar[inside])
             if part.encoder is None:
                 known, new = take_rows(bench.features, inside), take_rows(bench.features, outside)
             else:

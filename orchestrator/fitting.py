@@ -38,14 +38,18 @@ def fit_model(
     estimator: Any = None,
     validate: bool = True,
     valid: np.ndarray | None = None,
+    familiar: np.ndarray | None = None,
     store: Store | None = None,
+    split: Split | None = None,
 ) -> Fitted:
-    """Train `recipe`. `valid` marks rows to validate on and never learn from.
+    """Train `recipe`.
 
+    `valid` marks rows to validate on and never learn from; `familiar`, the reverse.
     Without `validate`, decisions are plain, and only heads that must tune themselves hold rows out.
     """
     options = planning.candidates(recipe, features, targets)
-    split = _split([vary(recipe, one) for one in options], targets, groups, validate, valid)
+    recipes = [vary(recipe, one) for one in options]
+    split = split or choose_split(recipes, targets, groups, validate, valid, familiar)
     name = fingerprint(features, targets, split) if store else ""
     data = TrainingData(engine.share_features(features), targets, split)
     handle = engine.share(data)
@@ -56,7 +60,7 @@ def fit_model(
         log.info(
             "%s: %d tasks on the %s engine (%s).",
             describe(varied),
-            len(plan.units),
+            -(-len(plan.units) // plan.pack),
             engine.name,
             engine.device if plan.learner.uses_gpu else "cpu",
         )
@@ -94,12 +98,13 @@ def describe(recipe: Recipe) -> str:
     return f"{recipe.method} of {recipe.base.kind}"
 
 
-def _split(
+def choose_split(
     recipes: list[Recipe],
     targets: Targets,
     groups: np.ndarray | None,
     validate: bool,
     valid: np.ndarray | None,
+    familiar: np.ndarray | None = None,
 ) -> Split:
     recipe, size = recipes[0], len(targets)
     groups = np.arange(size) if groups is None else groups
@@ -113,6 +118,7 @@ def _split(
         wanted_rows=min(planning.wanted_rows(one, size) for one in recipes),
         refit=recipe.validation.refit or "validation.refit" in unused_keys(recipe),
         valid=valid,
+        familiar=familiar,
     )
     if validate and not split.scored.any():
         log.warning(

@@ -17,7 +17,7 @@ from orchestrator.data.reading import read_dataset
 from orchestrator.data.table_encoder import TableEncoder
 from orchestrator.features.image_check import usable_images
 from orchestrator.scoring.counts import known_targets
-from orchestrator.splitting import join_groups, repeated_rows
+from orchestrator.splitting import FEWEST_GROUPS, join_groups, repeated_rows
 from workers.errors import UserError
 from workers.features import Matrix, stack
 from workers.targets import Targets
@@ -32,13 +32,15 @@ class Problem:
     data: Dataset  # DATA as it was read
     ids: list[str]
     targets: Targets
-    groups: np.ndarray
+    groups: np.ndarray  # rows that share a named group or an image have one number
+    named_groups: np.ndarray | None  # as in `Dataset.groups`
     valid: np.ndarray | None
     paths: list[str] | None
     digests: list[str]
     encoder: TableEncoder | None
     table: Matrix | None
     skipped: list[str]  # ids of images that could not be read
+    familiar: np.ndarray | None = None  # rows whose group a fine-tuned backbone has seen
 
     def counts(self) -> dict[str, Any]:
         """Of the file, as `inspect` gives them."""
@@ -73,7 +75,7 @@ def read_problem(
     ]
     usable = [file.take(rows) for file, (rows, _) in zip(files, checked, strict=True)]
     problem = assemble(usable, [digests for _, digests in checked])
-    return replace(problem, data=data, skipped=skipped)
+    return replace(problem, data=data, skipped=skipped, familiar=_familiar(problem, recipe))
 
 
 def assemble(files: list[Dataset], digests: list[list[str]]) -> Problem:
@@ -89,13 +91,20 @@ def assemble(files: list[Dataset], digests: list[list[str]]) -> Problem:
     joined = [digest for part in digests for digest in part]
     ids = [one for file in files for one in file.ids]
     copies = joined if table is None else repeated_rows(table)
-    named = [file.groups for file in files if file.groups is not None]
-    groups = join_groups(
-        len(ids), copies, np.concatenate(named) if len(named) == len(files) else None
-    )
-    valid = np.arange(len(ids)) >= len(first) if len(files) > 1 else None
+    parts = [file.groups for file in files if file.groups is not None]
+    named = np.concatenate(parts) if len(parts) == len(files) else None
     return Problem(
-        first, ids, _joined_targets(files), groups, valid, paths, joined, encoder, table, []
+        data=first,
+        ids=ids,
+        targets=_joined_targets(files),
+        groups=join_groups(len(ids), copies, named),
+        named_groups=named,
+        valid=np.arange(len(ids)) >= len(first) if len(files) > 1 else None,
+        paths=paths,
+        digests=joined,
+        encoder=encoder,
+        table=table,
+        skipped=[],
     )
 
 
@@ -127,6 +136,28 @@ def _apart(train: Dataset, valid: Dataset, own: list[str], theirs: list[str]) ->
             *(shared.sum(), valid.source),
         )
     return np.flatnonzero(~shared)
+
+
+def _familiar(problem: Problem, recipe: Recipe) -> np.ndarray | None:
+    """A backbone's scores for the rows that tuned it are too sure to set thresholds or report."""
+    tuned = [name for name in recipe.features.backbone if storage.is_folder(name)]
+    if problem.paths is None or not tuned:
+        return None
+    from orchestrator.features.weights import load_pretrained
+
+    seen = np.zeros(len(problem.ids), bool)
+    for backbone in (load_pretrained(name, recipe.features) for name in tuned):
+        seen |= np.isin(problem.digests, list(backbone.seen_digests))
+        if problem.named_groups is not None:
+            seen |= np.isin(problem.named_groups, list(backbone.seen_groups))
+    seen = np.isin(problem.groups, problem.groups[seen])
+    free = ~seen if problem.valid is None else ~seen & problem.valid
+    if len(np.unique(problem.groups[free])) < FEWEST_GROUPS and seen.any():
+        raise UserError(
+            f"{tuned[0]} was fine-tuned on nearly all the rows that could validate it. "
+            "Give --valid with images that it has not seen."
+        )
+    return seen
 
 
 def _joined_targets(files: list[Dataset]) -> Targets:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from scipy import sparse
@@ -67,22 +68,29 @@ def make_split(
     wanted_rows: int = 0,
     refit: bool = True,
     valid: np.ndarray | None = None,
+    familiar: np.ndarray | None = None,
 ) -> Split:
-    """Hold out as many folds as it takes to score `wanted_rows`, or else the rows of `valid`."""
+    """Hold out as many folds as it takes to score `wanted_rows`, or else the rows of `valid`.
+
+    `familiar` marks whole groups that the backbone was tuned on; they are never held out.
+    """
     size = len(targets)
     limit = int(np.clip(MOST_SCORED_CELLS // targets.schema.n_outputs, 100, MOST_SCORED_ROWS))
-    places = stratified_places(targets, groups, seed)
+    free = np.arange(size) if familiar is None else np.flatnonzero(~familiar)
+    places, fold, trainable = np.full(size, -1), np.full(size, -1), np.ones(size, bool)
+    if len(free):
+        places[free] = stratified_places(targets.take(free), groups[free], seed)
     if valid is not None:
-        trainable, fold, refit = ~valid, np.where(valid, 0, -1), False
+        trainable, refit = ~valid, False
+        fold[free[valid[free]]] = 0
     elif places.max() + 1 < FEWEST_GROUPS:
-        return Split.without_validation(size)
+        return replace(Split.without_validation(size), group=groups)
     else:
-        parts = round(1 / fraction)
-        if refit:  # rows that are held out but not scored would serve nothing
-            parts = max(parts, -(-size // limit))
-        parts = min(parts, int(places.max()) + 1)
-        folds = np.clip(round(min(wanted_rows, limit) * parts / size), 1, parts) if refit else 1
-        trainable, fold = np.ones(size, bool), np.where(places % parts < folds, places % parts, -1)
+        # With a refit, rows that are held out but not scored would serve nothing.
+        fold_rows = min(fraction * size, limit) if refit else fraction * size
+        parts = int(np.clip(round(len(free) / fold_rows), 1, places.max() + 1))
+        folds = max(1, round(min(wanted_rows, limit) * parts / len(free))) if refit else 1
+        fold[free] = np.where(places[free] % parts < folds, places[free] % parts, -1)
     held = np.flatnonzero(fold >= 0)
     random = np.random.default_rng(seed)
     scored, reported = np.zeros(size, bool), np.zeros(size, bool)

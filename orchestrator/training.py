@@ -22,6 +22,8 @@ from orchestrator.fitting import fit_model
 from orchestrator.methods.partitions import choose_labels
 from orchestrator.methods.planning import make_learner
 from orchestrator.problem import Problem, read_problem
+from orchestrator.report import REPORT
+from orchestrator.report.run_page import render_run
 from orchestrator.runs.folder import claim
 from orchestrator.runs.manifest import save_run
 from orchestrator.runs.model_files import ModelFiles
@@ -30,6 +32,7 @@ from orchestrator.settings import chosen_recipe, split_options
 from workers.errors import UserError
 from workers.features import Features
 from workers.targets import Targets
+from workers.units import Split
 
 if TYPE_CHECKING:
     from orchestrator.features.featurizer import Featurizer
@@ -47,6 +50,7 @@ def train(
     overwrite: bool = False,
     skip_bad_images: bool = False,
     label_names: storage.Location | None = None,
+    thumbnails: bool = False,
     **options: Any,
 ) -> Run:
     """Train on `data` and write the run folder `out`.
@@ -66,7 +70,9 @@ def train(
         with workbench(problem, chosen, resources) as bench:
             fitted = fit_problem(problem, bench.features, chosen, bench.engine, files)
         facts = {"engine": bench.engine.name, "seconds": round(time.monotonic() - start, 1)}
-        return finish_run(files, problem, chosen, fitted, bench.featurizer, names, facts)
+        return finish_run(
+            files, problem, chosen, fitted, bench.featurizer, names, facts, thumbnails
+        )
 
 
 @dataclass(frozen=True)
@@ -81,12 +87,7 @@ def workbench(
     problem: Problem, recipe: Recipe, resources: Resources, fits: int = 1
 ) -> Iterator[Workbench]:
     """An engine that suits `fits` fits of `recipe`, and the problem's features."""
-    make_learner(recipe)  # refuses a bad base model now
-    targets = learned_targets(problem, recipe)
-    width = estimates.IMAGE_WIDTH if problem.table is None else problem.table.shape[1]
-    estimates.check_memory(recipe, targets, width)
-    filled = width if problem.table is None else problem.table.size // len(targets)
-    seconds = fits * estimates.fit_seconds(recipe, targets, filled)
+    seconds = fits * fit_cost(problem, recipe)
     if problem.table is not None:
         with open_engine(resources, seconds) as engine:
             yield Workbench(engine, Features.of(problem.table), None)
@@ -100,6 +101,16 @@ def workbench(
         yield Workbench(engine, featurizer.featurize(images, [block], engine)[0], featurizer)
 
 
+def fit_cost(problem: Problem, recipe: Recipe) -> float:
+    """The rough core-seconds of one fit. A bad base model, or too large a model, is refused."""
+    make_learner(recipe)
+    targets = learned_targets(problem, recipe)
+    width = estimates.IMAGE_WIDTH if problem.table is None else problem.table.shape[1]
+    estimates.check_memory(recipe, targets, width)
+    filled = width if problem.table is None else problem.table.size // len(targets)
+    return estimates.fit_seconds(recipe, targets, filled)
+
+
 def learned_targets(problem: Problem, recipe: Recipe) -> Targets:
     targets = problem.targets
     if not targets.schema.is_tags:
@@ -109,11 +120,23 @@ def learned_targets(problem: Problem, recipe: Recipe) -> Targets:
 
 
 def fit_problem(
-    problem: Problem, features: Features, recipe: Recipe, engine: Engine, store: Store | None = None
+    problem: Problem,
+    features: Features,
+    recipe: Recipe,
+    engine: Engine,
+    store: Store | None = None,
+    split: Split | None = None,
 ) -> Fitted:
-    targets = learned_targets(problem, recipe)
     return fit_model(
-        features, targets, recipe, engine, groups=problem.groups, valid=problem.valid, store=store
+        features,
+        learned_targets(problem, recipe),
+        recipe,
+        engine,
+        groups=problem.groups,
+        valid=problem.valid,
+        familiar=problem.familiar,
+        store=store,
+        split=split,
     )
 
 
@@ -125,6 +148,7 @@ def finish_run(
     featurizer: "Featurizer | None",
     label_names: dict[str, str],
     facts: dict[str, Any],
+    thumbnails: bool = False,
 ) -> Run:
     """Measure a model that was fitted into `files`, and write the rest of its folder."""
     metric = recipe.metric(fitted.schema.is_tags)
@@ -144,5 +168,5 @@ def finish_run(
     run = Run(
         files.folder, recipe, fitted, problem.encoder, layout, backbones, label_names, summary
     )
-    save_run(run, {})
+    save_run(run, {REPORT: render_run(run, problem, thumbnails=thumbnails)})
     return run

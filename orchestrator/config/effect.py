@@ -32,7 +32,7 @@ def unused_keys(recipe: Recipe) -> dict[str, str]:
     if recipe.clusters.strategy != "redundant":
         unused["merge"] = unused["clusters.copies"] = "clusters.strategy=redundant"
     if recipe.clusters.strategy == "none":
-        unused["clusters.count"] = "clusters.strategy=random"
+        unused["clusters.count"] = unused["clusters.pack"] = "clusters.strategy=random"
     return unused
 
 

@@ -67,6 +67,7 @@ class Clusters(Section):
     strategy: Literal["none", "random", "occurrences", "redundant", "cooccurrence"] = "random"
     count: Count | None = None  # None: follows the number of labels
     copies: Count = 5  # the most clusters that hold a label, when they are redundant
+    pack: Count = 1  # clusters trained in one task, as one batched model
 
 
 class Head(Section):

@@ -15,6 +15,7 @@ class Plan:
     learner: Learner
     units: list[Unit]
     merge: Merge
+    pack: int = 1  # units in one task
 
 
 def unit_seed(seed: int, index: int) -> int:

@@ -47,7 +47,7 @@ def make_plan(recipe: Recipe, data: TrainingData, learner: Learner) -> Plan:
     seen = data.targets.take(np.flatnonzero(data.split.trainable & ~data.split.reported))
     clusters = partition(seen, recipe.clusters, recipe.seed)
     units = [Unit(i, columns, unit_seed(recipe.seed, i)) for i, columns in enumerate(clusters)]
-    return Plan(learner, units, recipe.merge)
+    return Plan(learner, units, recipe.merge, recipe.clusters.pack)
 
 
 def candidates(recipe: Recipe, features: Features, targets: Targets) -> list[dict[str, Any]]:

@@ -6,6 +6,7 @@ Nothing here draws from torch's global generator, which the threads of one proce
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.optim.adamw import adamw
 
 Weights = dict[str, Tensor]
 CONV_WIDTHS = (64, 128)
@@ -62,3 +63,29 @@ def _convolve(weights: Weights, maps: Tensor) -> Tensor:
     positions = maps.relu_().permute(0, 2, 3, 1).flatten(1, 2)
     positions = (positions @ weights["pointwise"] + weights["pointwise_bias"]).relu_()
     return torch.cat([positions.mean(1), positions.max(1).values], dim=1)
+
+
+class AdamW:
+    """torch's fused step without its optimizer class, whose first use imports a compiler: 5 s."""
+
+    def __init__(self, weights: list[Tensor], rate: float) -> None:
+        self.weights, self.rate = [weight.requires_grad_() for weight in weights], rate
+        self.means = [torch.zeros_like(weight) for weight in weights]
+        self.squares = [torch.zeros_like(weight) for weight in weights]
+        self.steps = [weight.new_zeros(()) for weight in weights]
+
+    def step(self, loss: Tensor) -> None:
+        # The fused kernel reads memory in order, so a gradient must be laid out like its weight.
+        gradients = [gradient.contiguous() for gradient in torch.autograd.grad(loss, self.weights)]
+        with torch.no_grad():
+            adamw(
+                *(self.weights, gradients, self.means, self.squares, [], self.steps),
+                fused=True,
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.999,
+                lr=self.rate,
+                weight_decay=0.01,
+                eps=1e-8,
+                maximize=False,
+            )

@@ -112,10 +112,8 @@ class _Trainer:
             prior.logit() if self.targets.schema.is_tags else prior.log(),
             self.generator,
         )
-        parameters = [weight.requires_grad_() for weight in self.weights.values()]
-        self.optimizer = torch.optim.AdamW(parameters, head.learning_rate, fused=True)
-        self.precision = getattr(torch, fastest_precision(job.device))
-        self.scaler = torch.amp.GradScaler(job.device, enabled=self.precision == torch.float16)
+        self.optimizer = networks.AdamW(list(self.weights.values()), head.learning_rate)
+        self.mixed = _has_bfloat16(job.device)
 
     def _inputs(self, block: Matrix) -> Tensor:
         return self.head.embed(self.job.shared.model, block, self.job.device)
@@ -126,14 +124,11 @@ class _Trainer:
         total = torch.zeros((), device=self.job.device)
         for rows, block in shuffled_batches(self.job.data.features, self.rows, size, self.order):
             inputs = self._inputs(block)
-            mixed = self.precision != torch.float32 and not inputs.is_sparse_csr
-            with torch.autocast(self.job.device, self.precision, enabled=mixed):
+            mixed = self.mixed and not inputs.is_sparse_csr
+            with torch.autocast(self.job.device, torch.bfloat16, enabled=mixed):
                 logits = networks.forward(self.weights, inputs, self.head.dropout, self.generator)
             loss = self._loss(logits, rows)
-            self.optimizer.zero_grad()
-            self.scaler.scale(loss / size).backward()
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
+            self.optimizer.step(loss / size)
             total += loss.detach()
         return float(total) / len(self.rows)
 
@@ -150,6 +145,13 @@ class _Trainer:
 
     def snapshot(self) -> dict[str, np.ndarray]:
         return {name: w.detach().cpu().numpy().copy() for name, w in self.weights.items()}
+
+
+def _has_bfloat16(device: str) -> bool:
+    """It has float32's range, so small gradients need no scaling, as float16's would."""
+    if device == "cpu":
+        return fastest_precision(device) == "bfloat16"
+    return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def summed_loss(loss: str, logits: Tensor, targets: Targets, propensity: Tensor) -> Tensor:

@@ -52,12 +52,12 @@ def build_backbone(
         with torch.device("meta"):  # drawing the dense layers, which are not used, takes seconds
             model: Any = timm.create_model(name)
         layers = nn.ModuleDict({"features": model.features})
-        _load(layers, tensors, name)
+        load_weights(layers, tensors, name)
         layers.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
         return _Vgg(model.features, on_cpu=device == "cpu")
     options: dict[str, Any] = {"dynamic_img_size": True} if takes_any_patch_grid(name) else {}
     model = timm.create_model(name, num_classes=0, **options)
-    _load(model, tensors, name)
+    load_weights(model, tensors, name)
     return _Timm(model.to(device, memory_format=torch.channels_last), dtype)
 
 
@@ -66,7 +66,7 @@ def takes_any_patch_grid(name: str) -> bool:
     return family in ("vision_transformer", "deit", "eva")
 
 
-def _load(model: nn.Module, tensors: dict[str, Tensor], name: str) -> None:
+def load_weights(model: nn.Module, tensors: dict[str, Tensor], name: str) -> None:
     for key, expected in model.state_dict().items():
         if key.endswith("num_batches_tracked"):
             tensors.setdefault(key, expected)

@@ -1,6 +1,5 @@
 """The kernel head as a learner: one task factorizes, and each cluster's task solves its labels."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,9 +55,6 @@ class KernelHead(Learner):
             MOST_COEFFICIENTS // targets.schema.n_outputs, self.landmarks, 2 * self.landmarks
         )
         return len(targets) <= most and not targets.unknown.nnz
-
-    def fit(self, job: Job, rows: np.ndarray, watch: np.ndarray, earlier: Sequence[Model]) -> Model:
-        return self.fit_and_validate(job).model
 
     def fit_and_validate(self, job: Job) -> UnitResult:
         columns = job.unit.columns

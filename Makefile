@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint bench
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/labelfleet demo --out runs/demo --overwrite
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# These need LABELFLEET_DATA; see docs/benchmarks.md.
+bench: install
+	$(BIN)/python -m benchmarks.features
+	$(BIN)/python -m benchmarks.heads
+	$(BIN)/python -m benchmarks.tables
+	$(BIN)/python -m benchmarks.chains
