@@ -43,7 +43,7 @@ def render_run(run: Run, problem: Problem, *, thumbnails: bool = False) -> str:
         backbones=[backbone["name"] for backbone in run.backbones],
         noun=noun,
         summary=summary,
-        headlines=list(dict.fromkeys([summary["optimize"], *HEADLINES[is_tags]]))[:5],
+        headlines=headline_metrics(run),
         charts=[chart for chart in charts if chart],
         targets=None if is_tags or not figures else _target_table(run),
         outputs=_output_table(run, figures),
@@ -51,6 +51,11 @@ def render_run(run: Run, problem: Problem, *, thumbnails: bool = False) -> str:
         recipe=to_yaml(run.recipe, [] if run.backbones else ["features"]),
         **reported,
     )
+
+
+def headline_metrics(run: Run) -> list[str]:
+    usual = HEADLINES[run.fitted.schema.is_tags]
+    return list(dict.fromkeys([run.summary["optimize"], *usual]))[: len(usual)]
 
 
 def _readable(run: Run, names: Any) -> list[str]:

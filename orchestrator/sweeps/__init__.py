@@ -1,0 +1,1 @@
+"""Many recipes tried on one set of features and one validation split."""

@@ -1,0 +1,99 @@
+"""What all trials have in common: the rows, their split, and features that are computed once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from orchestrator.config.recipe import ImageFeatures, Recipe
+from orchestrator.data.dataset import Dataset
+from orchestrator.engines.base import Engine
+from orchestrator.fitting import choose_split
+from orchestrator.problem import Problem
+from orchestrator.splitting import FEWEST_GROUPS
+from orchestrator.training import learned_targets
+from workers.errors import UserError
+from workers.features import Features
+from workers.units import Split
+
+if TYPE_CHECKING:
+    from orchestrator.features.featurizer import Featurizer
+
+# The settings of a backbone pass, and the pooling of the maps if maps are read.
+Reading = tuple[ImageFeatures, tuple[int, int] | None]
+
+
+def reading(recipe: Recipe) -> Reading:
+    pooling = (recipe.pooling.window, recipe.pooling.stride)
+    return recipe.features, pooling if recipe.reads_maps else None
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Small enough to send to every trial: on Ray, its features are references."""
+
+    problem: Problem
+    split: Split
+    metric: str
+    features: dict[Reading, Features]
+
+    @property
+    def trial_split(self) -> Split:
+        """Only the winner learns once more from all rows."""
+        return replace(self.split, refit=False)
+
+    def features_of(self, recipe: Recipe) -> Features:
+        return self.features[reading(recipe)]
+
+
+def common_split(problem: Problem, recipes: Sequence[Recipe]) -> Split:
+    """As many folds as the dearest of `recipes` can afford."""
+    targets = learned_targets(problem, recipes[0])
+    split = choose_split(
+        list(recipes), targets, problem.groups, True, problem.valid, problem.familiar
+    )
+    if not split.tuning.any() or not split.reported.any():
+        raise UserError(
+            f"{problem.data.source} has too few rows to compare trials on: a sweep must hold out "
+            f"at least two, of at least {FEWEST_GROUPS} distinct rows or groups. Use `train`."
+        )
+    return split
+
+
+class Sources:
+    """The features that some recipes read, before they are computed."""
+
+    def __init__(self, problem: Problem, recipes: Sequence[Recipe], cache: str) -> None:
+        self.problem = problem
+        self.blocks: dict[Reading, int] = {reading(recipe): 0 for recipe in recipes}
+        self.featurizers: dict[ImageFeatures, Featurizer] = {}
+        if problem.table is None:  # only images need torch and timm, which take seconds to import
+            from orchestrator.features import featurizer
+
+            self.images = featurizer.Images(problem.paths or [], problem.digests)
+            self.blocks = {reading(recipe): featurizer.stored_block(recipe) for recipe in recipes}
+            for settings in dict.fromkeys(recipe.features for recipe in recipes):
+                self.featurizers[settings] = featurizer.Featurizer.load(settings, cache)
+
+    def _blocks(self, settings: ImageFeatures) -> list[int]:
+        return sorted({block for (own, _), block in self.blocks.items() if own == settings})
+
+    def seconds(self) -> float:
+        return sum(
+            max(featurizer.seconds(self.images, block) for block in self._blocks(settings))
+            for settings, featurizer in self.featurizers.items()
+        )
+
+    def bench(self, split: Split, metric: str, engine: Engine) -> Bench:
+        features: dict[Reading, Features] = {}
+        if self.problem.table is not None:
+            table = engine.share_features(Features.of(self.problem.table))
+            features = dict.fromkeys(self.blocks, table)
+        for settings, featurizer in self.featurizers.items():
+            blocks = self._blocks(settings)
+            found = map(engine.share_features, featurizer.featurize(self.images, blocks, engine))
+            shared = dict(zip(blocks, found, strict=True))
+            features |= {key: shared[b] for key, b in self.blocks.items() if key[0] == settings}
+        answers = replace(
+            self.problem, data=Dataset("", [], None), ids=[], paths=None, digests=[], table=None
+        )
+        return Bench(answers, split, metric, features)
