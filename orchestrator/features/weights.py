@@ -1,4 +1,4 @@
-"""A backbone's weights and preprocessing, from the Hugging Face hub or a local file."""
+"""A backbone's weights and preprocessing, from the hub, a file or a fine-tuned folder."""
 
 import difflib
 import io
@@ -16,8 +16,16 @@ from safetensors import torch as safetensors_torch
 
 from orchestrator import storage
 from orchestrator.config.recipe import ImageFeatures
+from orchestrator.finetuning.folder import (
+    BACKBONE,
+    CHECKPOINT,
+    SEEN_DIGESTS,
+    SEEN_GROUPS,
+    BackboneFolder,
+)
 from orchestrator.fingerprint import fingerprint
 from workers.errors import UserError
+from workers.units import Model
 from workers.vision.backbones import is_vgg, takes_any_patch_grid
 from workers.vision.preprocessing import Preprocessing
 
@@ -41,12 +49,45 @@ class Pretrained:
 
 
 def load_pretrained(name: str, settings: ImageFeatures) -> Pretrained:
+    """`name` is a timm model, or a folder that `finetune` wrote."""
+    tuned = _fine_tuned(name, settings)
+    if tuned:
+        name, fit = tuned.info["name"], tuned.info["fit"]
+        own = {"size": settings.size or tuned.info["size"]}
+        if settings.fit == "auto" and fit != "stretch":  # which is the backbone's, not a setting
+            own["fit"] = fit
+        settings = settings.model_copy(update=own)
     config = _config(name)
     if "." not in name and config.tag:
         name = f"{name}.{config.tag}"
     preprocessing = _preprocessing(name, config, settings)
-    weights = read_weights(name, settings.weights)
-    return Pretrained(name, preprocessing, fingerprint(weights), weights, settings.weights is None)
+    arrays = tuned.arrays if tuned else read_weights(name, settings.weights)
+    weights = {key: array for key, array in arrays.items() if not key.startswith(".")}
+    return Pretrained(
+        name,
+        preprocessing,
+        fingerprint(weights),
+        weights,
+        from_hub=not tuned and settings.weights is None,
+        seen_digests=frozenset(bytes(arrays.get(SEEN_DIGESTS, b"")).decode().split()),
+        seen_groups=frozenset(map(int, arrays.get(SEEN_GROUPS, ()))),
+    )
+
+
+def _fine_tuned(name: str, settings: ImageFeatures) -> Model | None:
+    folder = BackboneFolder(name)
+    if folder.holds(BACKBONE):
+        if settings.weights is not None:
+            raise UserError(f"{name} holds its own weights; leave out features.weights.")
+        return folder.backbone()
+    if folder.holds(CHECKPOINT):
+        raise UserError(f"The fine-tuning in {name} is unfinished; the same command resumes it.")
+    if not timm.is_model(name) and ("/" in name or storage.is_folder(name)):
+        raise UserError(
+            f"features.backbone: {name} is neither a timm model, such as resnet18.a1_in1k, "
+            "nor a folder that `finetune` wrote."
+        )
+    return None
 
 
 def _config(name: str) -> Any:
@@ -81,7 +122,8 @@ def _preprocessing(name: str, config: Any, settings: ImageFeatures) -> Preproces
 
 def read_weights(name: str, file: str | None = None) -> dict[str, np.ndarray]:
     """The arrays that features depend on, from `file` or else the hub."""
-    prefix = "features." if is_vgg(name) else ""  # VGG's dense layers are nine tenths of its file
+    # VGG's dense layers are nine tenths of its file.
+    prefix = ("features.", SEEN_DIGESTS, SEEN_GROUPS) if is_vgg(name) else ""
     location = file or _download(name)
     if not storage.is_file(location):
         raise UserError(f"features.weights: there is no file {location}.")

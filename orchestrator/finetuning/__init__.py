@@ -1,0 +1,1 @@
+"""`finetune`: from labelled images to a backbone that `train` can use."""

@@ -1,0 +1,1 @@
+"""Training a backbone: what one data-parallel worker does."""
