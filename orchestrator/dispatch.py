@@ -54,7 +54,7 @@ def run_plan(
         if results:
             log.info("Resuming: %d of %d units are done.", len(results), len(plan.units))
     left = [index for index in range(len(plan.units)) if index not in results]
-    size = getattr(plan, "pack", 1)
+    size = plan.pack
     packs = [left[start : start + size] for start in range(0, len(left), size)]
     # What a task returns is a view of Ray's object store. Keeping a copy lets the store go on.
     shared_model, handle = copy.deepcopy(shared.model), engine.share(shared)

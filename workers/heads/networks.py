@@ -1,7 +1,10 @@
 """The trainable networks, as functions of a dictionary of weights.
 
+Networks of one kind run as a stack, with a first axis for the units. They share no weight.
 Nothing here draws from torch's global generator, which the threads of one process share.
 """
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -33,53 +36,81 @@ def initial_weights(
     return weights
 
 
-def forward(
+def stack(networks: Sequence[Weights]) -> Weights:
+    """Output layers are padded with zeros to the widest."""
+    stacked = {}
+    for name in networks[0]:
+        parts = [weights[name] for weights in networks]
+        widest = max(part.shape[-1] for part in parts)
+        stacked[name] = torch.stack([functional.pad(p, (0, widest - p.shape[-1])) for p in parts])
+    return stacked
+
+
+def unstack(stacked: Weights, place: int, outputs: int) -> Weights:
+    weights = {name: weight[place] for name, weight in stacked.items()}
+    return weights | {name: weights[name][..., :outputs] for name in ("output", "output_bias")}
+
+
+def forward(weights: Weights, inputs: Tensor) -> Tensor:
+    """One network's logits, from vectors (rows, width) or maps (rows, height, width, channels)."""
+    return forward_stack({name: weight[None] for name, weight in weights.items()}, inputs)[0]
+
+
+def forward_stack(
     weights: Weights, inputs: Tensor, dropout: float = 0.0, generator: torch.Generator | None = None
 ) -> Tensor:
-    """Logits from vectors (rows, width) or maps (rows, height, width, channels)."""
+    """(units, rows, outputs) logits. All units read the same rows, and drop the same neurons."""
     if "spatial" in weights:
-        inputs = _convolve(weights, inputs)
-    if inputs.is_sparse_csr:
-        hidden = weights["hidden_bias"] + functional.embedding_bag(
-            inputs.col_indices(),
-            weights["hidden"],
-            inputs.crow_indices()[:-1],
+        hidden = _linear(weights, "hidden", _convolve(weights, inputs))
+    elif inputs.is_sparse_csr:
+        cells, starts, values = inputs.col_indices(), inputs.crow_indices()[:-1], inputs.values()
+        sums = functional.embedding_bag(
+            cells,
+            weights["hidden"].transpose(0, 1).flatten(1),
+            starts,
             mode="sum",
-            per_sample_weights=inputs.values(),
+            per_sample_weights=values,
         )
+        biases = weights["hidden_bias"]
+        hidden = (sums.unflatten(1, biases.shape) + biases).transpose(0, 1)
     else:
-        hidden = torch.addmm(weights["hidden_bias"], inputs, weights["hidden"])
+        hidden = _linear(weights, "hidden", inputs.expand(len(weights["hidden"]), -1, -1))
     hidden = hidden.relu_()
     if dropout:
-        draws = torch.rand(hidden.shape, generator=generator, device=hidden.device)
+        draws = torch.rand(hidden.shape[1:], generator=generator, device=hidden.device)
         hidden = hidden * draws.ge_(dropout).div_(1 - dropout)
-    return torch.addmm(weights["output_bias"], hidden, weights["output"]).float()
+    return _linear(weights, "output", hidden).float()
+
+
+def _linear(weights: Weights, name: str, inputs: Tensor) -> Tensor:
+    return torch.baddbmm(weights[f"{name}_bias"][:, None], inputs, weights[name])
 
 
 def _convolve(weights: Weights, maps: Tensor) -> Tensor:
-    maps = functional.conv2d(
-        maps.permute(0, 3, 1, 2), weights["spatial"], weights["spatial_bias"], stride=2, padding=1
-    )
-    positions = maps.relu_().permute(0, 2, 3, 1).flatten(1, 2)
-    positions = (positions @ weights["pointwise"] + weights["pointwise_bias"]).relu_()
-    return torch.cat([positions.mean(1), positions.max(1).values], dim=1)
+    """(units, rows, features). The units' filters lie side by side in one convolution."""
+    filters, biases = weights["spatial"].flatten(0, 1), weights["spatial_bias"]
+    maps = functional.conv2d(maps.permute(0, 3, 1, 2), filters, biases.flatten(), 2, padding=1)
+    positions = maps.relu_().permute(0, 2, 3, 1).reshape(-1, *biases.shape).transpose(0, 1)
+    positions = _linear(weights, "pointwise", positions).relu_().unflatten(1, (len(maps), -1))
+    return torch.cat([positions.mean(2), positions.max(2).values], dim=2)
 
 
 class AdamW:
     """torch's fused step without its optimizer class, whose first use imports a compiler: 5 s."""
 
-    def __init__(self, weights: list[Tensor], rate: float) -> None:
-        self.weights, self.rate = [weight.requires_grad_() for weight in weights], rate
-        self.means = [torch.zeros_like(weight) for weight in weights]
-        self.squares = [torch.zeros_like(weight) for weight in weights]
-        self.steps = [weight.new_zeros(()) for weight in weights]
+    def __init__(self, weights: Weights, rate: float) -> None:
+        self.weights, self.rate = {n: w.requires_grad_() for n, w in weights.items()}, rate
+        self.means = [torch.zeros_like(weight) for weight in weights.values()]
+        self.squares = [torch.zeros_like(weight) for weight in weights.values()]
+        self.steps = [weight.new_zeros(()) for weight in weights.values()]
 
     def step(self, loss: Tensor) -> None:
+        weights = list(self.weights.values())
         # The fused kernel reads memory in order, so a gradient must be laid out like its weight.
-        gradients = [gradient.contiguous() for gradient in torch.autograd.grad(loss, self.weights)]
+        gradients = [gradient.contiguous() for gradient in torch.autograd.grad(loss, weights)]
         with torch.no_grad():
             adamw(
-                *(self.weights, gradients, self.means, self.squares, [], self.steps),
+                *(weights, gradients, self.means, self.squares, [], self.steps),
                 fused=True,
                 amsgrad=False,
                 beta1=0.9,
@@ -89,3 +120,9 @@ class AdamW:
                 eps=1e-8,
                 maximize=False,
             )
+
+    def keep(self, places: list[int]) -> None:
+        """Go on with only these networks of a stack."""
+        self.weights = {n: w.detach()[places].requires_grad_() for n, w in self.weights.items()}
+        self.means = [mean[places] for mean in self.means]
+        self.squares = [square[places] for square in self.squares]

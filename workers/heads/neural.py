@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from workers.heads.scaling import fit_scaling, scale, tensor
 from workers.propensity import propensities
 from workers.runtime import fastest_precision
 from workers.targets import Schema, Targets
-from workers.units import SCORING_ROWS, Job, Learner, Model, Shared, TrainingData
+from workers.units import Job, Learner, Model, Shared, TrainingData, UnitResult
 from workers.vision.pooling import channels_max_pool
 
 # Small sets take smaller batches, so that an epoch still moves the weights.
@@ -46,11 +47,12 @@ class NeuralHead(Learner):
     def prepare(self, data: TrainingData, seed: int, device: str) -> Shared:
         rows = np.flatnonzero(data.split.trainable)
         if self.kind == "dense":
-            return Shared(Model(fit_scaling(data.features, rows, seed)))
+            return Shared(Model(fit_scaling(data.features, rows, seed), {"seed": seed}))
         sample = data.features.take(np.sort(np.random.default_rng(seed).permutation(rows)[:256]))
         deviation, mean = torch.std_mean(self._pool(sample, device).flatten(0, 2), 0, correction=0)
         factor = 1 / (deviation + 0.1 * deviation.mean() + 1e-6)
-        return Shared(Model({"centre": mean.cpu().numpy(), "factor": factor.cpu().numpy()}))
+        arrays = {"centre": mean.cpu().numpy(), "factor": factor.cpu().numpy()}
+        return Shared(Model(arrays, {"seed": seed}))
 
     def _pool(self, maps: Matrix, device: str) -> Tensor:
         """`maps` hold the maxima of blocks of channels, so a window spans a few blocks."""
@@ -74,77 +76,139 @@ class NeuralHead(Learner):
         scores = logits.sigmoid() if schema.is_tags else _log_softmax(logits, schema).exp()
         return scores.cpu().numpy()
 
-    def fit(self, job: Job, rows: np.ndarray, watch: np.ndarray, earlier: Sequence[Model]) -> Model:
-        trainer = _Trainer(self, job, rows)
-        epochs = max((model.info["epochs"] for model in earlier), default=self.epochs)
-        curve: dict[str, list[float]] = {"training": [], "validation": []}
-        best, best_loss, best_epoch = {}, math.inf, 0
-        for epoch in range(1, epochs + 1):
-            curve["training"].append(trainer.epoch())
-            if len(watch):
-                curve["validation"].append(trainer.watched_loss(watch))
-                if curve["validation"][-1] < best_loss:
-                    best, best_loss, best_epoch = trainer.snapshot(), curve["validation"][-1], epoch
-                elif epoch - max(best_epoch, FEWEST_EPOCHS) >= self.patience:
-                    break
-        if not best:
-            best, best_epoch = trainer.snapshot(), epochs
-        return Model(
-            best, {"epochs": best_epoch, "curve": earlier[0].info["curve"] if earlier else curve}
-        )
+    def fit_and_validate(self, job: Job) -> UnitResult:
+        return self.fit_and_validate_pack([job])[0]
+
+    def fit_and_validate_pack(self, jobs: Sequence[Job]) -> list[UnitResult]:
+        return self.cross_fit(jobs, partial(self._fit_pack, jobs))
+
+    def _fit_pack(
+        self,
+        jobs: Sequence[Job],
+        rows: np.ndarray,
+        watch: np.ndarray,
+        earlier: Sequence[Sequence[Model]],
+    ) -> list[Model]:
+        """Each unit stops by itself, and leaves the stack."""
+        trainer = _Trainer(self, jobs, rows)
+        courses = [
+            _Course(max((model.info["epochs"] for model in own), default=self.epochs))
+            for own in earlier
+        ]
+        active, epoch = courses, 0
+        while active:
+            epoch += 1
+            losses, going_on = trainer.epoch(), []
+            watched = trainer.watched_losses(watch) if len(watch) else []
+            for place, course in enumerate(active):
+                course.training.append(losses[place])
+                course.validation += watched[place : place + 1]
+                improves = bool(watched) and watched[place] < course.best_loss
+                waited = epoch - max(course.best_epoch, FEWEST_EPOCHS)
+                stalls = bool(watched) and not improves and waited >= self.patience
+                ends = stalls or epoch == course.epochs
+                if improves or (ends and not course.best):
+                    course.best, course.best_epoch = trainer.snapshot(place), epoch
+                    course.best_loss = watched[place] if improves else math.inf
+                if not ends:
+                    going_on.append(place)
+            if 0 < len(going_on) < len(active):
+                trainer.keep(going_on)
+            active = [active[place] for place in going_on]
+        return [course.model(own) for course, own in zip(courses, earlier, strict=True)]
+
+
+@dataclass
+class _Course:
+    """How one unit's training has gone."""
+
+    epochs: int  # at most
+    training: list[float] = field(default_factory=list)
+    validation: list[float] = field(default_factory=list)
+    best: dict[str, np.ndarray] = field(default_factory=dict)
+    best_loss: float = math.inf
+    best_epoch: int = 0
+
+    def model(self, earlier: Sequence[Model]) -> Model:
+        own = {"training": self.training, "validation": self.validation}
+        curve = earlier[0].info["curve"] if earlier else own
+        return Model(self.best, {"epochs": self.best_epoch, "curve": curve})
 
 
 class _Trainer:
-    """The state of one fit."""
+    """The state of one fit of a stack of units.
 
-    def __init__(self, head: NeuralHead, job: Job, rows: np.ndarray) -> None:
-        self.head, self.job, self.rows = head, job, rows
-        self.targets: Targets = job.data.targets.select(job.unit.columns)
-        self.order = np.random.default_rng(job.unit.seed)
-        self.generator = torch.Generator(job.device).manual_seed(job.unit.seed)
-        counts = self.targets.take(rows).counts()
-        self.propensity = tensor(propensities(counts, len(rows), 0.5, 0.4), job.device).float()
-        prior = tensor((counts + 0.5) / (len(rows) + 1), job.device).float()
-        self.weights = networks.initial_weights(
-            head.kind,
-            self._inputs(job.data.features.take(rows[:1])).shape[-1],
-            head.hidden,
-            prior.logit() if self.targets.schema.is_tags else prior.log(),
-            self.generator,
-        )
-        self.optimizer = networks.AdamW(list(self.weights.values()), head.learning_rate)
-        self.mixed = _has_bfloat16(job.device)
+    Batches and dropout follow the run's seed and first weights the unit's, so a unit learns the
+    same whichever others are beside it.
+    """
+
+    def __init__(self, head: NeuralHead, jobs: Sequence[Job], rows: np.ndarray) -> None:
+        self.head, self.job, self.rows, self.device = head, jobs[0], rows, jobs[0].device
+        seed = self.job.shared.model.info["seed"]
+        self.order = np.random.default_rng(seed)
+        self.generator = torch.Generator(self.device).manual_seed(seed)
+        self._aim([job.unit.columns for job in jobs])
+        shares = tensor((self.counts + 0.5) / (len(rows) + 1), self.device).float()
+        biases = shares.logit() if self.targets.schema.is_tags else shares.log()
+        width = self._inputs(self.job.data.features.take(rows[:1])).shape[-1]
+        generators = (torch.Generator(self.device).manual_seed(job.unit.seed) for job in jobs)
+        first = [
+            networks.initial_weights(head.kind, width, head.hidden, bias, generator)
+            for bias, generator in zip(biases.split(self.widths), generators, strict=True)
+        ]
+        self.optimizer = networks.AdamW(networks.stack(first), head.learning_rate)
+        self.mixed = _has_bfloat16(self.device)
+
+    def _aim(self, columns: list[np.ndarray]) -> None:
+        """Lay the outputs of units with the targets `columns` side by side."""
+        every = self.job.data.targets
+        self.columns, self.targets = columns, every.select(np.concatenate(columns))
+        self.widths = [int(every.schema.widths[own].sum()) for own in columns]
+        self.counts = self.targets.take(self.rows).counts()
+        propensity = propensities(self.counts, len(self.rows), 0.5, 0.4)
+        self.propensity = tensor(propensity, self.device).float()
+
+    def keep(self, places: list[int]) -> None:
+        self.optimizer.keep(places)
+        self._aim([self.columns[place] for place in places])
 
     def _inputs(self, block: Matrix) -> Tensor:
-        return self.head.embed(self.job.shared.model, block, self.job.device)
+        return self.head.embed(self.job.shared.model, block, self.device)
 
-    def epoch(self) -> float:
-        """One pass over the rows; the mean loss of a row."""
+    def epoch(self) -> list[float]:
+        """One pass over the rows; each unit's mean loss of a row."""
         size = min(self.head.batch_size, max(SMALLEST_BATCH, len(self.rows) // FEWEST_STEPS))
-        total = torch.zeros((), device=self.job.device)
+        totals = torch.zeros(sum(self.widths), device=self.device)
         for rows, block in shuffled_batches(self.job.data.features, self.rows, size, self.order):
-            inputs = self._inputs(block)
+            inputs, weights = self._inputs(block), self.optimizer.weights
             mixed = self.mixed and not inputs.is_sparse_csr
-            with torch.autocast(self.job.device, torch.bfloat16, enabled=mixed):
-                logits = networks.forward(self.weights, inputs, self.head.dropout, self.generator)
-            loss = self._loss(logits, rows)
-            self.optimizer.step(loss / size)
-            total += loss.detach()
-        return float(total) / len(self.rows)
+            with torch.autocast(self.device, torch.bfloat16, enabled=mixed):
+                logits = networks.forward_stack(weights, inputs, self.head.dropout, self.generator)
+            losses = self._losses(logits, rows)
+            self.optimizer.step(losses.sum() / size)
+            totals += losses.detach()
+        return self._by_unit(totals / len(self.rows))
 
     @torch.no_grad()
-    def watched_loss(self, watch: np.ndarray) -> float:
-        total = sum(
-            float(self._loss(networks.forward(self.weights, self._inputs(block)), rows))
-            for rows, block in self.job.data.features.blocks(watch, SCORING_ROWS)
-        )
-        return total / len(watch)
+    def watched_losses(self, watch: np.ndarray) -> list[float]:
+        totals = torch.zeros(sum(self.widths), device=self.device)
+        for rows, block in self.job.data.features.blocks(watch, self.head.batch_size):
+            logits = networks.forward_stack(self.optimizer.weights, self._inputs(block))
+            totals += self._losses(logits, rows)
+        return self._by_unit(totals / len(watch))
 
-    def _loss(self, logits: Tensor, rows: np.ndarray) -> Tensor:
-        return summed_loss(self.head.loss, logits, self.targets.take(rows), self.propensity)
+    def _losses(self, stacked: Tensor, rows: np.ndarray) -> Tensor:
+        """(outputs,) summed over `rows`."""
+        own = [unit[:, :width] for unit, width in zip(stacked.unbind(), self.widths, strict=True)]
+        targets = self.targets.take(rows)
+        return _cell_losses(self.head.loss, torch.cat(own, 1), targets, self.propensity).sum(0)
 
-    def snapshot(self) -> dict[str, np.ndarray]:
-        return {name: w.detach().cpu().numpy().copy() for name, w in self.weights.items()}
+    def _by_unit(self, losses: Tensor) -> list[float]:
+        return [float(part.sum()) for part in losses.cpu().split(self.widths)]
+
+    def snapshot(self, place: int) -> dict[str, np.ndarray]:
+        weights = networks.unstack(self.optimizer.weights, place, self.widths[place])
+        return {name: w.detach().cpu().numpy().copy() for name, w in weights.items()}
 
 
 def _has_bfloat16(device: str) -> bool:
@@ -155,15 +219,19 @@ def _has_bfloat16(device: str) -> bool:
 
 
 def summed_loss(loss: str, logits: Tensor, targets: Targets, propensity: Tensor) -> Tensor:
-    """The loss over the known cells. Multi-class targets always take cross-entropy."""
+    return _cell_losses(loss, logits, targets, propensity).sum()
+
+
+def _cell_losses(loss: str, logits: Tensor, targets: Targets, propensity: Tensor) -> Tensor:
+    """Zero for blank cells. Multi-class targets always take cross-entropy."""
     device = str(logits.device)
     truth = tensor(targets.positives.toarray(), device).float()
     if not targets.schema.is_tags:
-        return -(truth * _log_softmax(logits, targets.schema)).sum()
+        return -truth * _log_softmax(logits, targets.schema)
     cells = LOSSES[loss](logits, truth, propensity)
     if targets.unknown.nnz:
         cells = cells.masked_fill(tensor(targets.unknown.toarray(), device), 0)
-    return cells.sum()
+    return cells
 
 
 def _log_softmax(logits: Tensor, schema: Schema) -> Tensor:
