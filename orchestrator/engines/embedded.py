@@ -28,23 +28,31 @@ def private_environment() -> dict[str, str]:
 
 
 @contextmanager
-def embedded_ray(**options: Any) -> Iterator[None]:
-    """Start Ray with `options` for `ray.init`, and stop it."""
+def private_settings() -> Iterator[str]:
+    """Nodes that start in here keep to this machine. Yields a temporary folder for them."""
     root = tempfile.gettempdir()
     folder = tempfile.mkdtemp(prefix="lf", dir=root if len(root) <= LONGEST_TEMP_ROOT else "/tmp")
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         stack.enter_context(mock.patch.dict(os.environ, private_environment()))
         imported_before = "ray" in sys.modules
-        import ray
         from ray._private import node, ray_constants
 
         if imported_before:  # these are read from the environment at import
             for name in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"):
                 stack.enter_context(mock.patch.object(ray_constants, name, False))
-        stack.callback(ray.shutdown)
         # The dashboard process asks cloud metadata addresses where it runs, whatever the settings.
         with mock.patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None):
+            yield folder
+
+
+@contextmanager
+def embedded_ray(**options: Any) -> Iterator[None]:
+    """Start Ray with `options` for `ray.init`, and stop it."""
+    with private_settings() as folder:
+        import ray
+
+        try:
             ray.init(
                 address="local",
                 include_dashboard=False,
@@ -53,4 +61,6 @@ def embedded_ray(**options: Any) -> Iterator[None]:
                 _temp_dir=folder,
                 **options,
             )
-        yield
+            yield
+        finally:
+            ray.shutdown()

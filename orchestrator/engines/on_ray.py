@@ -41,7 +41,7 @@ _reusing_process = ray.remote(max_calls=0, max_retries=0)(_task)
 _in_new_process = ray.remote(max_calls=1, max_retries=0)(_task)
 
 
-def _capacity() -> Capacity:
+def current_capacity() -> Capacity:
     live = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     amounts = (Amount(node.get("CPU", 0), node.get("GPU", 0)) for node in live)
     return Capacity(tuple(amounts), promised_worker())
@@ -53,7 +53,7 @@ class RayEngine(Engine):
     name = "ray"
 
     def __init__(self, gpus_per_task: float | None = None) -> None:
-        capacity = _capacity()
+        capacity = current_capacity()
         share = GPU_SHARE if capacity.most_gpus else 0
         self.gpus_per_task = share if gpus_per_task is None else gpus_per_task
         capacity.check(self.gpus_per_task)
@@ -107,7 +107,7 @@ class _Tasks:
 
     def __init__(self, function: Callable[..., Any], count: int, gpus: float) -> None:
         self.function, self.name, self.count = function, function.__name__, count
-        self.capacity, self.looked = _capacity(), time.monotonic()
+        self.capacity, self.looked = current_capacity(), time.monotonic()
         self.need = self.capacity.need(count, gpus)
         self.threads = int(self.need.cpus)
         self.running: dict[Any, _Call] = {}
@@ -194,7 +194,7 @@ class _Tasks:
 
     def _look(self) -> None:
         """Follow the nodes that come and go, and explain a long wait."""
-        self.capacity, self.looked = _capacity(), time.monotonic()
+        self.capacity, self.looked = current_capacity(), time.monotonic()
         smaller = self.capacity.need(self.count, self.need.gpus)
         if not self.capacity.slots(self.need) and self.capacity.slots(smaller):
             self.need, self.threads = smaller, int(smaller.cpus)  # the large nodes are gone

@@ -83,4 +83,8 @@ class ModelFiles:
                 own = _OWN_NAME.fullmatch(file)
                 if own and (part == UNFINISHED or own[2] or own[1] not in names):
                     storage.delete(storage.join(self.folder, part, file))
+        beside = storage.list_files(self.folder)
+        for file in beside:  # an earlier attempt may have been killed while it wrote one of these
+            if file.endswith(storage.PARTIAL_SUFFIX) and file.rsplit(".", 2)[0] in beside:
+                storage.delete(storage.join(self.folder, file))
         storage.delete_if_empty(storage.join(self.folder, UNFINISHED))
