@@ -12,7 +12,7 @@ from workers.features import Features, Matrix
 from workers.targets import UNKNOWN, Schema, Targets
 from workers.units import Job, Learner, Model, Shared, TrainingData
 
-IMAGE_ROW_LENGTH = 16.0  # of a scaled image vector; it sets what C means for images
+IMAGE_ROW_LENGTH = 8.0  # of a scaled image vector; it sets what C means for images
 
 
 @dataclass(frozen=True, kw_only=True)
