@@ -7,6 +7,7 @@ _HOMES = {
     "train": "orchestrator.training",
     "cross_validate": "orchestrator.cross_validation",
     "sweep": "orchestrator.sweeps.sweeping",
+    "finetune": "orchestrator.finetuning.tuning",
     "load": "orchestrator.runs.manifest",
     "UserError": "workers.errors",
     "ImageFeaturizer": "orchestrator.features.transformer",

@@ -41,7 +41,7 @@ def cross_validate(
     columns, resources = split_options(options)
     if folds is not None and columns.fold_column:
         raise UserError("Give --folds or --fold-column, not both.")
-    problem = read_problem(data, chosen, columns, cache_folder(resources.cache))
+    problem = read_problem(data, chosen, columns, cache_folder(resources.cache), keep_source=True)
     fold = _folds(problem, folds, bool(columns.fold_column), chosen.seed)
     if problem.familiar is not None:  # such rows may be learned from, but never tested on
         fold = np.where(problem.familiar, -1, fold)

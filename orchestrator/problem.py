@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from scipy import sparse
 
 from orchestrator import storage
@@ -59,6 +60,23 @@ def read_problem(
     cache: str,
     valid: storage.Location | None = None,
     skip_bad_images: bool = False,
+    keep_source: bool = False,
+) -> Problem:
+    """Without `keep_source`, `data.table` is dropped: it can take twice the memory of `table`."""
+    problem = _read(source, recipe, columns, cache, valid, skip_bad_images)
+    if not keep_source:
+        problem = replace(problem, data=replace(problem.data, table=None))
+    pa.default_memory_pool().release_unused()
+    return problem
+
+
+def _read(
+    source: storage.Location,
+    recipe: Recipe,
+    columns: DataOptions,
+    cache: str,
+    valid: storage.Location | None,
+    skip_bad_images: bool,
 ) -> Problem:
     data = read_dataset(source, columns)
     _check_learnable(data)
@@ -73,7 +91,10 @@ def read_problem(
         for file, (rows, _) in zip(files, checked, strict=True)
         for row in np.setdiff1d(np.arange(len(file)), rows)
     ]
-    usable = [file.take(rows) for file, (rows, _) in zip(files, checked, strict=True)]
+    usable = [
+        file if len(rows) == len(file) else file.take(rows)
+        for file, (rows, _) in zip(files, checked, strict=True)
+    ]
     problem = assemble(usable, [digests for _, digests in checked])
     return replace(problem, data=data, skipped=skipped, familiar=_familiar(problem, recipe))
 

@@ -3,4 +3,5 @@ method: clusters
 features:
   backbone: resnet18.a1_in1k
 head:
-  landmarks: 1024
+  landmarks: 4096
+  linear: true

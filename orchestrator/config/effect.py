@@ -22,7 +22,7 @@ def unused_keys(recipe: Recipe) -> dict[str, str]:
     if recipe.head.kind != "conv":
         unused["pooling"] = "head.kind=conv"
     if recipe.head.kind != "kernel":
-        for key in ("landmarks", "gamma", "ridge", "blend"):
+        for key in ("landmarks", "gamma", "ridge", "linear", "blend"):
             unused[f"head.{key}"] = "head.kind=kernel"
     elif not recipe.head.blend:
         if recipe.method == "clusters":

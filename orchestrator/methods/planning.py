@@ -29,10 +29,10 @@ def make_learner(recipe: Recipe, estimator: Any = None) -> Learner:
     if head.kind == "kernel":
         from workers.heads.kernel import KernelHead
 
-        return KernelHead(head.landmarks, head.gamma, head.ridge)
+        return KernelHead(head.landmarks, head.gamma, head.ridge, head.linear)
     from workers.heads.neural import NeuralHead
 
-    settings = head.model_dump(exclude={"landmarks", "gamma", "ridge", "blend"})
+    settings = head.model_dump(exclude={"landmarks", "gamma", "ridge", "linear", "blend"})
     if not recipe.reads_maps:
         return NeuralHead(**settings)
     window, stride = recipe.pooling.window, recipe.pooling.stride
@@ -65,4 +65,6 @@ def wanted_rows(recipe: Recipe, rows: int) -> int:
         return OUT_OF_FOLD_ROWS
     if recipe.head.kind != "kernel":
         return 0
-    return OUT_OF_FOLD_ROWS if recipe.head.blend else rows
+    # Only the exact kernel head scores held-out rows at no further cost.
+    exact = rows <= 2 * recipe.head.landmarks and not recipe.head.linear
+    return rows if exact and not recipe.head.blend else OUT_OF_FOLD_ROWS

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import sparse
 from torch import Tensor
 
 from workers.features import Matrix
@@ -15,6 +16,7 @@ from workers.targets import Schema, Targets
 from workers.units import Job, Learner, Model, Shared, TrainingData, UnitResult
 
 CALIBRATED_OUTPUTS = 512
+LINEAR_RIDGE = 2.0  # for rows of unit length
 # Cells of the largest matrices that grow with the rows: coefficients, and rows kept whole.
 MOST_COEFFICIENTS = 2**27
 MOST_KEPT_CELLS = 2**28
@@ -25,6 +27,7 @@ class KernelHead(Learner):
     landmarks: int = 8192
     gamma: float | None = None
     ridge: float | None = None
+    linear: bool = False  # plain ridge regression, for a sparse table no wider than `landmarks`
 
     @property
     def prepares(self) -> bool:
@@ -33,21 +36,28 @@ class KernelHead(Learner):
     def prepare(self, data: TrainingData, seed: int, device: str) -> Shared:
         rows = np.flatnonzero(data.split.trainable)
         space = fit_space(data.features, rows, seed, device)
-        fixed = (self.gamma, self.ridge)
-        gamma, ridge = choose_settings(data, space, fixed, self.landmarks, seed, device)
-        system: ExactSystem | LandmarkSystem
-        if self._is_exact(data.targets.take(rows)):
-            space = with_landmarks(space, data.features.take(ExactSystem.order(data.split)), device)
-            system = ExactSystem.build(data, space, gamma, ridge, device)
+        width, system = data.features.row_shape[0], None
+        if self.linear and sparse.issparse(data.features.shard(0)) and width <= self.landmarks:
+            gamma, ridge = 0.0, self.ridge or LINEAR_RIDGE
+            landmarks = None
         else:
-            affordable = MOST_KEPT_CELLS // max(1, len(LandmarkSystem.rows_to_keep(data)))
-            count = min(self.landmarks, max(256, affordable))
-            landmarks = np.sort(np.random.default_rng(seed).permutation(rows)[:count])
+            fixed = (self.gamma, self.ridge)
+            gamma, ridge = choose_settings(data, space, fixed, self.landmarks, seed, device)
+            exact = self._is_exact(data.targets.take(rows))
+            landmarks = ExactSystem.order(data.split) if exact else self._landmarks(data, seed)
             space = with_landmarks(space, data.features.take(landmarks), device)
-            system = LandmarkSystem.build(data, space, landmarks, gamma, ridge, device)
-        space["curve"] = _fit_curve(system, data, seed, device)
-        info = {"gamma": gamma, "ridge": ridge, "exact": isinstance(system, ExactSystem)}
-        return Shared(Model(space, info), {"system": system})
+            system = ExactSystem.build(data, space, gamma, ridge, device) if exact else None
+        info = {"gamma": gamma, "ridge": ridge, "exact": system is not None}
+        solver = system or LandmarkSystem.build(data, space, landmarks, gamma, ridge, device)
+        space["curve"] = _fit_curve(solver, data, seed, device)
+        return Shared(Model(space, info), {"system": solver})
+
+    def _landmarks(self, data: TrainingData, seed: int) -> np.ndarray:
+        affordable = MOST_KEPT_CELLS // max(1, len(LandmarkSystem.rows_to_keep(data)))
+        rows = np.random.default_rng(seed).permutation(np.flatnonzero(data.split.trainable))
+        # A new row is never a landmark, so a held-out one should not be either.
+        rows = rows[np.argsort(data.split.fold[rows] >= 0, kind="stable")]
+        return np.sort(rows[: min(self.landmarks, max(256, affordable))])
 
     def _is_exact(self, targets: Targets) -> bool:
         # Up to twice the landmarks, the exact solution is also the cheaper one.

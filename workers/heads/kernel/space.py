@@ -69,5 +69,7 @@ def squared_distances(space: Arrays, block: Matrix, device: str) -> Tensor:
 
 
 def kernel(space: Arrays, gamma: float, block: Matrix, device: str) -> Tensor:
-    """(rows, landmarks) similarities from 0 to 1."""
+    """(rows, landmarks) similarities from 0 to 1; without landmarks, the features and a one."""
+    if "lengths" not in space:
+        return functional.pad(_points(space, block, device).to_dense(), (0, 1), value=1.0)
     return squared_distances(space, block, device).mul_(-gamma).exp_()

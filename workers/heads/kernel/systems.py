@@ -15,6 +15,7 @@ from workers.units import Split, TrainingData
 
 PASS_ROWS = 2048
 GRAM_BANDS = 8
+JITTER = 1e-4  # lets landmarks be alike
 IMPUTATION_STEPS = 200
 
 
@@ -109,9 +110,10 @@ class LandmarkSystem:
     """Nyström's method: ridge regression on each row's whitened kernel with the landmarks.
 
     One pass over the rows gathers sums. A fold's model subtracts its rows from those sums.
+    Without landmarks, it is plain ridge regression on the features.
     """
 
-    whitener: np.ndarray  # Cholesky factor of the landmarks' own kernel
+    whitener: np.ndarray | None  # Cholesky factor of the landmarks' own kernel
     factors: list[np.ndarray]  # of the normal equations: each fold's, then that of all rows
     sums: np.ndarray  # (outputs, landmarks) of the rows that have each label
     kept_rows: np.ndarray  # held out, or with blank cells
@@ -128,13 +130,16 @@ class LandmarkSystem:
         cls,
         data: TrainingData,
         space: Arrays,
-        landmarks: np.ndarray,
+        landmarks: np.ndarray | None,
         gamma: float,
         ridge: float,
         device: str,
     ) -> "LandmarkSystem":
-        split, size = data.split, len(landmarks)
-        whitener = factorize(kernel(space, gamma, data.features.take(landmarks), device), 1e-4)
+        split, size, whitener = data.split, data.features.row_shape[0] + 1, None
+        if landmarks is not None:
+            own = kernel(space, gamma, data.features.take(landmarks), device)
+            size, whitener = len(own), factorize(own, JITTER)
+            del own
         kept_rows = cls.rows_to_keep(data)
         kept = torch.empty(len(kept_rows), size, device=device)
         gram = torch.zeros(size, size, device=device)
@@ -142,8 +147,9 @@ class LandmarkSystem:
         for rows, block in data.features.blocks(
             np.flatnonzero(split.trainable | split.scored), PASS_ROWS
         ):
-            similar = kernel(space, gamma, block, device)
-            white = torch.linalg.solve_triangular(whitener.mT, similar, upper=True, left=False)
+            white = kernel(space, gamma, block, device)
+            if whitener is not None:
+                white = torch.linalg.solve_triangular(whitener.mT, white, upper=True, left=False)
             keep = np.isin(rows, kept_rows)
             kept[np.searchsorted(kept_rows, rows[keep])] = white[keep]
             white, rows = white[split.trainable[rows]], rows[split.trainable[rows]]
@@ -154,15 +160,16 @@ class LandmarkSystem:
                 sums.index_add_(
                     0, tensor(present, device), sparse_tensor(by_label[present], device) @ white
                 )
+        # What the landmarks cannot express of a row acts as noise, which takes more ridge.
+        ridge += max(0.0, 1 - float(gram.trace()) / split.trainable.sum())
         factors = []
         for fold in range(split.fold.max() + 1 if split.trainable.all() else 0):
             without = gram.clone()
             _add_upper_gram(without, kept[split.fold[kept_rows] == fold], -1)
             factors.append(factorize(without, ridge).cpu().numpy())
         factors.append(factorize(gram, ridge).cpu().numpy())
-        return cls(
-            whitener.cpu().numpy(), factors, sums.cpu().numpy(), kept_rows, kept.cpu().numpy()
-        )
+        stored = None if whitener is None else whitener.cpu().numpy()
+        return cls(stored, factors, sums.cpu().numpy(), kept_rows, kept.cpu().numpy())
 
     def solve(self, data: TrainingData, columns: np.ndarray, device: str) -> tuple[Tensor, Tensor]:
         """(landmarks, outputs) coefficients, and (scored rows, outputs) held-out values."""
@@ -181,9 +188,10 @@ class LandmarkSystem:
             weights = _solve(factor, sums if is_final else sums - held.T @ truth[out])
             _leave_out_blanks(weights, factor, kept, blank & ~out[:, None])
             values[out] = held @ weights
-        whitener = tensor(self.whitener, device)
-        coefficients = torch.linalg.solve_triangular(whitener.mT, weights, upper=True)
-        return coefficients, values[split.scored[self.kept_rows]]
+        if self.whitener is not None:
+            whitener = tensor(self.whitener, device)
+            weights = torch.linalg.solve_triangular(whitener.mT, weights, upper=True)
+        return weights, values[split.scored[self.kept_rows]]
 
 
 def _add_upper_gram(gram: Tensor, rows: Tensor, sign: int) -> None:
