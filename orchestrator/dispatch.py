@@ -1,9 +1,7 @@
 """Running a plan: the shared task, then one task for each unit that is not stored already."""
 
-import copy
 import logging
 import time
-from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -56,14 +54,13 @@ def run_plan(
     left = [index for index in range(len(plan.units)) if index not in results]
     size = plan.pack
     packs = [left[start : start + size] for start in range(0, len(left), size)]
-    # What a task returns is a view of Ray's object store. Keeping a copy lets the store go on.
-    shared_model, handle = copy.deepcopy(shared.model), engine.share(shared)
+    shared_model, handle = shared.model, engine.share(shared)
     del shared  # a factorization is large, and the engine has it now
     calls = ((learner, [plan.units[index] for index in pack], data, handle) for pack in packs)
     with progress.track("Training", len(left)) as advance:
         for number, pack in engine.map(fit_units, calls, len(packs), learner.uses_gpu):
             for index, result in zip(packs[number], pack, strict=True):
-                results[index] = _detached(result)
+                results[index] = result
                 if store:
                     store.save_unit(names[index + 1], result)
                 advance(1)
@@ -100,8 +97,3 @@ def _prepare(
     if learner.prepares and (slow or not shared.scratch):
         store.save_preparation(name, common, shared.scratch)
     return shared, common
-
-
-def _detached(result: UnitResult) -> UnitResult:
-    model = replace(result.model, arrays=copy.deepcopy(result.model.arrays))
-    return replace(result, model=model, held_out=result.held_out.copy())

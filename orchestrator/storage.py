@@ -20,7 +20,7 @@ from workers.errors import UserError
 
 Location = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
-REQUESTS_AT_ONCE = 32  # an object store takes tens of milliseconds to answer each
+REQUESTS_AT_ONCE = 64  # an object store takes tens of milliseconds to answer each
 
 _Item, _Result = TypeVar("_Item"), TypeVar("_Result")
 _URI = re.compile(r"(?!file:)([a-z][a-z0-9]+://[^/]*)(.*)", re.DOTALL)
@@ -59,6 +59,7 @@ def locate(location: Location) -> tuple[fs.FileSystem, str]:
 
 @functools.cache
 def _bucket(uri: str) -> tuple[fs.FileSystem, str]:
+    pa.set_io_thread_count(max(pa.io_thread_count(), REQUESTS_AT_ONCE))  # it caps connections too
     try:
         return fs.FileSystem.from_uri(uri)
     except (pa.ArrowException, OSError) as error:

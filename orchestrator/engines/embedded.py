@@ -24,6 +24,7 @@ def private_environment() -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` would upload the current folder
         "RAY_task_oom_retries": "2",  # the default is to retry for ever
+        "RAY_worker_niceness": "0",  # at the default, any other busy program starves the tasks
     }
 
 

@@ -1,5 +1,6 @@
 """Tasks on Ray, with what they share in the object store."""
 
+import copy
 import itertools
 import logging
 import time
@@ -128,8 +129,9 @@ class _Tasks:
                     sent += 1
                 if not self.running:
                     return
-                for reference in ray.wait(list(self.running), timeout=SECONDS_BETWEEN_LOOKS)[0]:
-                    yield from self._collect(reference)
+                for numbered in self._collect():
+                    yield numbered
+                    self.quiet_since, self.patience = time.monotonic(), SECONDS_BEFORE_NOTICE
                 if time.monotonic() - self.looked >= SECONDS_BETWEEN_LOOKS:
                     self._look()
         finally:
@@ -142,18 +144,22 @@ class _Tasks:
         task = remote.options(name=self.name, num_cpus=need.cpus, num_gpus=need.gpus)
         self.running[task.remote(self.function, self.threads, *call.arguments)] = call
 
-    def _collect(self, reference: Any) -> Iterator[tuple[int, Any]]:
-        call = self.running.pop(reference)
+    def _collect(self) -> list[tuple[int, Any]]:
+        """The result of a task, if one ends well within a moment."""
+        ready, _ = ray.wait(list(self.running), timeout=SECONDS_BETWEEN_LOOKS)
+        if not ready:
+            return []
+        call = self.running.pop(ready[0])
         try:
-            device, result = ray.get(reference)
+            # A view of the object store would hold its room there for as long as it is kept.
+            device, result = copy.deepcopy(ray.get(ready[0]))
         except exceptions.RayError as error:
             self._recover(call, error)
             self._submit(call)
-            return
+            return []
         if call.need.gpus and device == "cpu":
             self._say_once("A task got a GPU that torch cannot use, and ran on the CPU.")
-        yield call.index, result
-        self.quiet_since, self.patience = time.monotonic(), SECONDS_BEFORE_NOTICE
+        return [(call.index, result)]
 
     def _recover(self, call: _Call, error: Exception) -> None:
         """Get ready for another attempt, or raise."""

@@ -1,0 +1,47 @@
+# One training run on Kubernetes with KubeRay: `kubectl apply -f docs/rayjob.yaml`.
+# Fill in the image, the bucket and the service account. See cluster.md.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: labelfleet-train
+spec:
+  entrypoint: >-
+    labelfleet train s3://BUCKET/data/train.csv
+    --out s3://BUCKET/runs/first --cache s3://BUCKET/cache
+  backoffLimit: 2  # a new attempt resumes from the bucket
+  activeDeadlineSeconds: 86400
+  shutdownAfterJobFinishes: true  # or GPU pods outlive the job
+  ttlSecondsAfterFinished: 300
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
+    authOptions:
+      mode: token
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0"  # keeps tasks off the head
+        disable-usage-stats: "true"
+      template:
+        spec:
+          serviceAccountName: labelfleet  # may read and write the bucket
+          containers:
+            - name: head
+              image: &image REGISTRY/labelfleet:latest
+              env:
+                # What one worker below has. The job then asks for GPUs while no worker is up.
+                - {name: LABELFLEET_WORKER, value: "CPU=8,GPU=1"}
+              resources:
+                limits: {cpu: 8, memory: 56Gi, ephemeral-storage: 200Gi}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 8
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: worker
+                image: *image
+                resources:
+                  limits: {cpu: 8, memory: 28Gi, nvidia.com/gpu: 1}
