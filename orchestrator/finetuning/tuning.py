@@ -134,8 +134,10 @@ def _check_problem(problem: Problem, chosen: FinetuneOptions) -> None:
 
 def _describe(backbone: Pretrained, chosen: FinetuneOptions, roles: Roles) -> dict[str, Any]:
     """Builds the network, so that wrong weights or --blocks are refused before the work."""
-    network = Network(backbone.name, backbone.weights, backbone.preprocessing, outputs=0)
-    blocks = network.unfreeze(str(chosen.blocks))
+    network = Network(
+        backbone.name, backbone.weights, backbone.preprocessing, str(chosen.blocks), 0
+    )
+    blocks = network.unfrozen
     rows = {role: len(members) for role, members in asdict(roles).items()}
     log.info(
         "%s at %d px: the last %d of %d blocks learn from %d rows; "
@@ -189,10 +191,10 @@ def _run(
     keeper: "_Keeper",
 ) -> dict[str, Any]:
     if engine.name == "ray":
-        from orchestrator.engines.on_ray import _capacity
+        from orchestrator.engines.on_ray import current_capacity
         from orchestrator.finetuning import on_ray
 
-        crew = plan_crew(_capacity(), workers, on_gpus=engine.device != "cpu")
+        crew = plan_crew(current_capacity(), workers, on_gpus=engine.device != "cpu")
         workers = crew.workers
     workers = workers or 1
     assignment = replace(
@@ -261,7 +263,7 @@ class _Keeper:
             raise ChildProcessError(f"The workers ended with different weights: {self.digests}.")
         if not (best := self.state.info["best_epoch"]):
             log.warning(
-                "No epoch beat the frozen backbone, so its weights are kept as they were. "
+                "No epoch beat the head alone, so the backbone has learned nothing. "
                 "Try a lower --learning-rate, more --epochs or other --blocks."
             )
         return {

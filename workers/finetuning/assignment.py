@@ -20,7 +20,7 @@ class Schedule:
     blocks: str
     epochs: int
     batch_size: int  # of all workers together
-    learning_rate: float
+    learning_rate: float | None
     augment: str
     loss: str
     precision: str

@@ -5,9 +5,11 @@ number of workers nor a resumption changes what is learned.
 """
 
 import hashlib
+import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,6 @@ import torch
 from torch import Tensor
 
 from workers.errors import UserError
-from workers.finetuning import pictures as picture_tools
 from workers.finetuning.assignment import (
     BEST,
     CURRENT,
@@ -29,6 +30,7 @@ from workers.finetuning.assignment import (
     under,
 )
 from workers.finetuning.network import Network
+from workers.finetuning.pictures import augmented, common_shape, resized
 from workers.finetuning.team import Team
 from workers.heads.neural import _log_softmax, shuffled_batches, summed_loss
 from workers.propensity import propensities
@@ -36,8 +38,11 @@ from workers.runtime import fastest_precision, is_out_of_memory
 from workers.units import Model
 
 HEAD_ROWS = 8192  # the most that the head is first fitted on
-HEAD_STEPS, HEAD_BATCH, HEAD_CHECK = 600, 128, 25
-HEAD_RATE = 0.02
+HEAD_PASSES, FEWEST_HEAD_STEPS, HEAD_BATCH = 3, 40, 128
+HEAD_RATE = 0.01  # alone; half of it beside the backbone
+DROPOUT = 0.2
+# Batch norm undoes most of the harm of a large step.
+RATE_WITH_BATCH_NORM, RATE_WITHOUT = 0.015, 0.002
 WARM_UP = 0.1  # of the whole schedule
 SMALLEST_SCALE = 0.01  # of a tensor, for its learning rate: some start at zero
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
@@ -78,6 +83,14 @@ def _fine_tune(
     notify(Finished(digest.hexdigest()[:32]))
 
 
+@dataclass(frozen=True)
+class Batch:
+    size: int  # over all workers
+    rows: np.ndarray  # this worker's
+    pictures: list[np.ndarray]
+    dropout: np.ndarray
+
+
 class Trainer:
     def __init__(self, assignment: Assignment, team: Team, device: str) -> None:
         self.job, self.schedule = assignment, assignment.schedule
@@ -87,10 +100,8 @@ class Trainer:
         self.counts = assignment.targets.take(self.rows).counts()
         propensity = propensities(self.counts, len(self.rows), 0.5, 0.4)
         self.propensity = torch.tensor(propensity, dtype=torch.float32, device=device)
-        self.network = Network(
-            assignment.name, assignment.weights, assignment.preprocessing, len(self.counts)
-        ).to(device)
-        self.network.unfreeze(self.schedule.blocks)
+        backbone = (assignment.name, assignment.weights, assignment.preprocessing)
+        self.network = Network(*backbone, self.schedule.blocks, len(self.counts)).to(device)
         precision = self.schedule.precision
         self.network.precision = getattr(
             torch, fastest_precision(device) if precision == "auto" else precision
@@ -106,98 +117,106 @@ class Trainer:
     def _peak(self, key: str) -> float:
         """Pretrained weights differ twentyfold in size, so steps are relative to each tensor's."""
         if key.startswith("head."):
-            return HEAD_RATE / 4
+            return HEAD_RATE / 2
         values = self.job.weights[key.removeprefix("body.")]
         size = math.sqrt(np.square(values).mean(dtype=np.float64))
-        return self.schedule.learning_rate * max(size, SMALLEST_SCALE)
+        usual = RATE_WITH_BATCH_NORM if self.network.batch_norms else RATE_WITHOUT
+        return (self.schedule.learning_rate or usual) * max(size, SMALLEST_SCALE)
 
     def _loss(self, logits: Tensor, rows: np.ndarray) -> Tensor:
-        return summed_loss(self.schedule.loss, logits, self.job.targets.take(rows), self.propensity)
+        """Summed over the rows, and averaged over the heads."""
+        targets = self.job.targets.take(np.tile(rows, len(logits)))
+        every = logits[:, : len(rows)].flatten(0, 1)
+        return summed_loss(self.schedule.loss, every, targets, self.propensity) / len(logits)
 
-    @torch.no_grad()
-    def _vectors(self, rows: np.ndarray) -> Tensor:
-        """Each worker computes a part, and gets all."""
-        blocks = self.job.pictures.blocks(self.team.share(rows), self.schedule.batch_size)
-        own = [self.network.vectors(pictures).cpu().numpy() for _, pictures in blocks]
-        parts = [part for parts in self.team.gather(own) for part in parts]
-        return torch.from_numpy(np.concatenate(parts)).to(self.device)
+    def _dropout(self, rows: int, random: np.random.Generator) -> np.ndarray:
+        kept = random.random((rows, self.network.head.width), np.float32) >= DROPOUT
+        return kept / np.float32(1 - DROPOUT)
+
+    def _batches(self) -> Iterator[Batch]:
+        random = np.random.default_rng([self.schedule.seed, len(self.history)])
+        for rows, pictures in shuffled_batches(
+            self.job.pictures, self.rows, self.schedule.batch_size, random
+        ):
+            if len(rows) == 1:  # it has no statistics
+                continue
+            chances, dropout = random.random((len(rows), 3)), self._dropout(len(rows), random)
+            # One shape, so that batch norm sees the whole batch at once.
+            own, shape = self.team.share(np.arange(len(rows))), common_shape(pictures)
+            # A worker without rows must still join the step; its picture has no loss.
+            shown = own if len(own) else np.arange(1)
+            varied = [
+                augmented(resized(pictures[place], shape), self.schedule.augment, chances[place])
+                for place in shown
+            ]
+            yield Batch(len(rows), rows[own], varied, dropout[shown])
 
     def fit_head(self) -> None:
         """A random head's gradients would undo what the backbone knows."""
         start, head = time.perf_counter(), self.network.head
-        random = np.random.default_rng([self.schedule.seed, 0])
-        rows = np.sort(random.permutation(self.rows)[:HEAD_ROWS])
-        vectors, watched = self._vectors(rows), self._vectors(self.watch)
-        deviation, mean = torch.std_mean(vectors, 0, correction=0)
-        head.centre.copy_(mean)
-        # Rows of about length 4, in which no nearly constant feature is blown up.
-        head.factor.copy_(8 / len(mean) ** 0.5 / (deviation + deviation.mean() + 1e-6))
         prior = torch.tensor((self.counts + 0.5) / (len(self.rows) + 1))
-        head.bias.data.copy_(prior.logit() if self.job.targets.schema.is_tags else prior.log())
-        if self.team.rank == 0:
-            self._descend(vectors, rows, watched, random)
+        head.biases.data.copy_(prior.logit() if self.job.targets.schema.is_tags else prior.log())
+        with self.network.following_batches():
+            rows, vectors = self._sample()
+            loss = self._descend(rows, vectors) if self.team.rank == 0 else 0.0
         fitted = self.team.gather({key: _array(one) for key, one in head.state_dict().items()})[0]
         head.load_state_dict({key: torch.tensor(one) for key, one in fitted.items()})
-        with torch.no_grad():
-            loss = float(self._loss(head(vectors[:HEAD_BATCH]), rows[:HEAD_BATCH]))
-        self._record(loss / len(rows[:HEAD_BATCH]), watched, start)
+        self._record(loss, start)
 
-    def _descend(
-        self, vectors: Tensor, rows: np.ndarray, watched: Tensor, random: np.random.Generator
-    ) -> None:
-        """Train the head until the watched rows' loss stops falling."""
-        head, lowest = self.network.head, math.inf
+    @torch.no_grad()
+    def _sample(self) -> tuple[np.ndarray, Tensor]:
+        """Rows in order, and their vectors. The pass also adapts batch norm to the images."""
+        own = []
+        for batch in itertools.islice(self._batches(), -(-HEAD_ROWS // self.schedule.batch_size)):
+            with self.team.one_batch():
+                vectors = self.network.vectors(batch.pictures)
+            own.append((batch.rows, _array(vectors[: len(batch.rows)])))
+        rows, values = map(np.concatenate, zip(*self.team.join(own), strict=True))
+        return np.sort(rows), torch.from_numpy(values[np.argsort(rows)]).to(self.device)
+
+    def _descend(self, rows: np.ndarray, vectors: Tensor) -> float:
+        head, random = self.network.head, np.random.default_rng(self.schedule.seed)
         optimizer = torch.optim.Adam(head.parameters(), HEAD_RATE, fused=True)
-        for _ in range(HEAD_STEPS // HEAD_CHECK):
-            for _ in range(HEAD_CHECK):
-                batch = random.choice(len(rows), min(HEAD_BATCH, len(rows)), replace=False)
-                (self._loss(head(vectors[batch]), rows[batch]) / len(batch)).backward()
-                optimizer.step()
-                optimizer.zero_grad()
-            with torch.no_grad():
-                loss = float(self._loss(head(watched), self.watch))
-            if not loss < lowest:
-                return
-            lowest = loss
+        for _ in range(max(FEWEST_HEAD_STEPS, HEAD_PASSES * len(rows) // HEAD_BATCH)):
+            batch = random.choice(len(rows), min(HEAD_BATCH, len(rows)), replace=False)
+            logits = head(vectors[batch], self._dropout(len(batch), random))
+            loss = self._loss(logits, rows[batch]) / len(batch)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss.item()
 
     def epoch(self, advance: Callable[[int], Any]) -> None:
         start, done = time.perf_counter(), (len(self.history) - 1) * len(self.rows)
         total = torch.zeros((), device=self.device)
-        for size, rows, pictures in self._batches():
-            rate = learning_rate_share((done + size / 2) / (self.schedule.epochs * len(self.rows)))
-            for group in self.optimizer.param_groups:
-                group["lr"] = rate * group["peak"]
-            loss = self._loss(self.synchronized(pictures)[: len(rows)], rows)
-            self.scaler.scale(loss * (self.team.size / size)).backward()
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
-            self.optimizer.zero_grad()
-            total += loss.detach()
-            done += size
-            advance(size)
-        mean = sum(self.team.gather(float(total))) / len(self.rows)
-        self._record(mean, self._vectors(self.watch), start)
+        with self.network.following_batches():
+            for batch in self._batches():
+                progress = (done + batch.size / 2) / (self.schedule.epochs * len(self.rows))
+                total += self._step(batch, learning_rate_share(progress))
+                done += batch.size
+                advance(batch.size)
+        self._record(sum(self.team.gather(float(total))) / len(self.rows), start)
 
-    def _batches(self) -> Iterator[tuple[int, np.ndarray, Sequence[np.ndarray]]]:
-        """The size of each batch, and this worker's rows and pictures of it."""
-        random = np.random.default_rng([self.schedule.seed, len(self.history)])
-        for rows, window in shuffled_batches(self.job.pictures, self.rows, len(self.rows), random):
-            for batch in picture_tools.batches(window, self.schedule.batch_size, random):
-                chances, own = (
-                    random.random((len(batch), 3)),
-                    self.team.share(np.arange(len(batch))),
-                )
-                pictures = [
-                    picture_tools.augmented(window[batch[i]], self.schedule.augment, chances[i])
-                    for i in own
-                ]
-                # A worker without rows must still join the step, with a gradient of zero.
-                yield len(batch), rows[batch[own]], pictures or [window[batch[0]]]
+    def _step(self, batch: Batch, rate: float) -> Tensor:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate * group["peak"]
+        with self.team.one_batch():
+            logits = self.synchronized(batch.pictures, batch.dropout)
+        loss = self._loss(logits, batch.rows)
+        self.scaler.scale(loss * (self.team.size / self.schedule.batch_size)).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return loss.detach()
 
     @torch.no_grad()
-    def _record(self, training_loss: float, watched: Tensor, start: float) -> None:
-        logits, schema = self.network.head(watched), self.job.targets.schema
-        loss = float(self._loss(logits, self.watch)) / len(self.watch)
+    def _record(self, training_loss: float, start: float) -> None:
+        """Judge the joint head on the watched rows, each in its own shape as `train` sees it."""
+        blocks = self.job.pictures.blocks(self.team.share(self.watch), self.schedule.batch_size)
+        parts = self.team.join([_array(self.network(pictures)[0]) for _, pictures in blocks])
+        logits = torch.from_numpy(np.concatenate(parts)).to(self.device)
+        schema = self.job.targets.schema
+        loss = float(self._loss(logits[None], self.watch)) / len(self.watch)
         loss, training_loss = self.team.gather((loss, training_loss))[0]
         if not math.isfinite(loss + training_loss):
             raise UserError(
@@ -209,7 +228,7 @@ class Trainer:
         best = self.history[self.best_epoch] if self.history else None
         if best is None or (value, -loss) > (best["metric"], -best["validation_loss"]):
             self.best_epoch = len(self.history)
-            self.best = {key: _array(one) for key, one in self.learning.items()}
+            self.best = {key: _array(one) for key, one in self.network.changing().items()}
         self.history.append(
             {
                 "epoch": len(self.history),
@@ -221,8 +240,7 @@ class Trainer:
         )
 
     def checkpoint(self) -> Model:
-        current = self.learning | dict(self.network.head.named_buffers("head"))
-        arrays = {CURRENT + key: _array(one) for key, one in current.items()}
+        arrays = {CURRENT + key: _array(one) for key, one in self.network.changing().items()}
         arrays |= {BEST + key: one for key, one in self.best.items()}
         for key, one in self.learning.items():
             for moment, values in self.optimizer.state.get(one, {}).items():

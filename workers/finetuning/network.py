@@ -1,6 +1,7 @@
-"""A timm backbone whose last blocks learn, under a linear head."""
+"""A timm backbone whose last blocks learn, under linear heads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,24 +15,38 @@ from workers.vision.backbones import DEPTHS, is_vgg, load_weights, takes_any_pat
 from workers.vision.preprocessing import Preprocessing
 
 ROOT_FLOOR = 0.01
+LENGTH = 4.0  # of a head's input. A longer one lets the head learn what the blocks should.
 
 
 class Head(nn.Module):
-    def __init__(self, width: int, outputs: int) -> None:
-        super().__init__()
-        self.centre, self.factor = nn.Buffer(torch.zeros(width)), nn.Buffer(torch.ones(width))
-        self.weight = nn.Parameter(torch.zeros(outputs, width))
-        self.bias = nn.Parameter(torch.zeros(outputs))
+    """Linear maps from spans of the standardized vector. The first span is all of it."""
 
-    def forward(self, vectors: Tensor) -> Tensor:
-        return torch.addmm(self.bias, (vectors - self.centre) * self.factor, self.weight.T)
+    def __init__(self, spans: Sequence[slice], outputs: int) -> None:
+        super().__init__()
+        self.spans, self.width = spans, spans[0].stop
+        self.norm = nn.BatchNorm1d(self.width, eps=1e-3, affine=False)
+        self.weights = nn.ParameterList(torch.zeros(outputs, s.stop - s.start) for s in spans)
+        self.biases = nn.Parameter(torch.zeros(len(spans), outputs))
+
+    def forward(self, vectors: Tensor, dropout: np.ndarray | None = None) -> Tensor:
+        """(spans, n, outputs) logits. `dropout` (n, width) multiplies the standardized vectors."""
+        inputs = self.norm(vectors)
+        if dropout is not None:
+            inputs = inputs * torch.from_numpy(dropout).to(inputs.device)
+        maps = zip(self.spans, self.weights, self.biases, strict=True)
+        return torch.stack(
+            [
+                torch.addmm(bias, inputs[:, span], weight.T, alpha=LENGTH / weight.shape[1] ** 0.5)
+                for span, weight, bias in maps
+            ]
+        )
 
 
 class Network(nn.Module):
     """Pictures to float32 logits.
 
-    It stays in evaluation mode. With batch norm's statistics fixed and no dropout, a picture's
-    gradient depends neither on the rest of its batch nor on which worker has it.
+    `train` weighs the vectors of all depths alike. So each depth that learns has a head of its
+    own beside the joint one, and must tell the labels apart by itself.
     """
 
     def __init__(
@@ -39,6 +54,7 @@ class Network(nn.Module):
         name: str,
         weights: Mapping[str, np.ndarray],
         preprocessing: Preprocessing,
+        blocks: str,
         outputs: int,
     ) -> None:
         super().__init__()
@@ -48,21 +64,35 @@ class Network(nn.Module):
             nn.Buffer(255 * torch.tensor(values).view(1, 3, 1, 1))
             for values in (preprocessing.mean, preprocessing.std)
         )
-        # A trial pass gives the width, and finds parameters that the output does not depend on.
-        parameters = dict(self.body.requires_grad_().named_parameters())
-        vector = self.vectors([np.zeros((preprocessing.size, preprocessing.size, 3), np.uint8)])
-        gradients = torch.autograd.grad(vector.sum(), [*parameters.values()], allow_unused=True)
-        used = {key for key, one in zip(parameters, gradients, strict=True) if one is not None}
-        self.blocks = [
-            kept for block in _blocks(self.body) if (kept := [k for k in block if k in used])
+        trial = torch.zeros(1, 3, preprocessing.size, preprocessing.size)
+        self.blocks = self._used_blocks(trial)
+        self.unfrozen = self._unfreeze(blocks)
+        depths = self._depths(trial)
+        ends = np.cumsum([vector.shape[1] for vector in depths]).tolist()
+        own = [
+            slice(end - vector.shape[1], end)
+            for vector, end in zip(depths, ends, strict=True)
+            if vector.requires_grad and len(depths) > 1
         ]
-        self.body.requires_grad_(False)
-        self.head = Head(vector.shape[1], outputs)
+        self.head = Head([slice(0, ends[-1]), *own], outputs).eval()
+        self.batch_norms = {
+            key: module
+            for key, module in self.body.named_modules(prefix="body")
+            if isinstance(module, nn.BatchNorm2d) and module.affine and module.weight.requires_grad
+        }
 
-    def unfreeze(self, blocks: str) -> int:
-        """Let the last `blocks` learn: a number, half or all. Returns the number."""
+    def _used_blocks(self, trial: Tensor) -> list[list[str]]:
+        """Without the parameters that no vector depends on: workers would wait for them."""
+        parameters = dict(self.body.requires_grad_().named_parameters())
+        total = torch.cat(self._depths(trial), 1).sum()
+        gradients = torch.autograd.grad(total, [*parameters.values()], allow_unused=True)
+        self.body.requires_grad_(False)
+        used = {key for key, one in zip(parameters, gradients, strict=True) if one is not None}
+        return [kept for block in _blocks(self.body) if (kept := [k for k in block if k in used])]
+
+    def _unfreeze(self, blocks: str) -> int:
         total = len(self.blocks)
-        count = {"half": max(1, total // 2), "all": total}.get(blocks) or int(blocks)
+        count = {"auto": max(1, 2 * total // 3), "all": total}.get(blocks) or int(blocks)
         if count > total:
             raise UserError(f"--blocks {blocks}: {self.name} has only {total}; write --blocks all.")
         for block in self.blocks[-count:]:
@@ -72,6 +102,21 @@ class Network(nn.Module):
 
     def learning(self) -> dict[str, nn.Parameter]:
         return {key: one for key, one in self.named_parameters() if one.requires_grad}
+
+    def changing(self) -> dict[str, Tensor]:
+        """The learning parameters, and the statistics that follow the data."""
+        norms = self.batch_norms | {"head.norm": self.head.norm}
+        buffers = {k: one for key, norm in norms.items() for k, one in norm.named_buffers(key)}
+        return {**self.learning(), **buffers}
+
+    @contextmanager
+    def following_batches(self) -> Iterator[None]:
+        """Batch norm's training mode, for the blocks that learn. All else stays deterministic."""
+        norms = nn.ModuleList([*self.batch_norms.values(), self.head.norm]).train()
+        try:
+            yield
+        finally:
+            norms.eval()
 
     def vectors(self, pictures: Sequence[np.ndarray] | np.ndarray) -> Tensor:
         """(n, width) float32, from (height, width, 3) uint8 pictures of any shapes."""
@@ -84,7 +129,7 @@ class Network(nn.Module):
         return torch.cat(found)[np.argsort(np.concatenate(groups))]
 
     def _depths(self, images: Tensor) -> list[Tensor]:
-        """The vectors that `train` reads, so that the blocks learn what earlier ones lack."""
+        """The vectors that `train` reads, in a form that can be differentiated."""
         body = self.body
         if is_vgg(self.name):
             stages, maps = [], images
@@ -105,8 +150,8 @@ class Network(nn.Module):
         # A signed root, but for its infinite slope at zero.
         return [mean * (mean.abs() + ROOT_FLOOR).rsqrt() for mean in means]
 
-    def forward(self, pictures: Sequence[np.ndarray] | np.ndarray) -> Tensor:
-        return self.head(self.vectors(pictures))
+    def forward(self, pictures: Sequence[np.ndarray], dropout: np.ndarray | None = None) -> Tensor:
+        return self.head(self.vectors(pictures), dropout)
 
 
 def _body(name: str, weights: Mapping[str, np.ndarray]) -> nn.Module:

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 
 import numpy as np
+from PIL import Image
 
 from workers.vision.preprocessing import Preprocessing
 
 LARGEST_SHIFT = 1 / 12  # of a side
-# Each shape in a batch is one pass of the network, so like shapes stay together in short runs.
-RUN = 8
 
 
 def decode_shard(
@@ -25,15 +24,16 @@ def by_shape(pictures: Sequence[np.ndarray] | np.ndarray) -> list[list[int]]:
     return list(places.values())
 
 
-def batches(pictures: np.ndarray, size: int, random: np.random.Generator) -> list[np.ndarray]:
-    """The places of all `pictures`, shuffled, in even batches of at most `size`."""
-    runs = [
-        run
-        for alike in by_shape(pictures)
-        for run in np.split(random.permutation(alike), range(RUN, len(alike), RUN))
-    ]
-    order = np.concatenate([runs[turn] for turn in random.permutation(len(runs))])
-    return np.array_split(order, -(-len(order) // size))
+def common_shape(pictures: Sequence[np.ndarray] | np.ndarray) -> tuple[int, int]:
+    """The height and width of the picture of middle proportions."""
+    shapes = sorted((p.shape[0] / p.shape[1], p.shape[0], p.shape[1]) for p in pictures)
+    return shapes[len(shapes) // 2][1:]
+
+
+def resized(picture: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    if picture.shape[:2] == shape:
+        return picture
+    return np.asarray(Image.fromarray(picture).resize(shape[::-1], Image.Resampling.BILINEAR))
 
 
 def augmented(picture: np.ndarray, kind: str, chance: np.ndarray) -> np.ndarray:
