@@ -27,6 +27,7 @@ from orchestrator.config.recipe import Recipe
 from orchestrator.data.options import DataOptions
 from orchestrator.data.reading import read_dataset
 from orchestrator.engines.resources import Resources
+from orchestrator.features.assembly import take_rows
 from orchestrator.features.cache import cache_folder
 from orchestrator.features.featurizer import Images, stored_block
 from orchestrator.features.image_check import usable_images
@@ -58,6 +59,9 @@ def fit_and_test(
     """One fit, scored under each merge that can differ."""
     fitted = fit_problem(problem, bench.features, recipe, bench.engine)
     truth = in_scope(truth, fitted.schema, recipe)
+    # As in the paper; saying nothing about an image with none of the labels would score 1.
+    tagged = np.unique(truth.positives.nonzero()[0])
+    truth, features = truth.take(tagged), take_rows(features, tagged)
     [member] = fitted.members
     for merge in MERGES if recipe.clusters.strategy == "redundant" else [recipe.merge]:
         merged = replace(fitted, members=[replace(member, merge=merge)])
@@ -168,13 +172,13 @@ def draw_loss(results: list[Result], file: Path) -> None:
         values = paper_propensity(scores.logit(), torch.tensor(truth), torch.tensor(1.0))
         shape.plot(scores, values, label=name)
     shape.set(title="The propensity loss, at propensity 1", xlabel="score", ylim=(0, 0.2))
-    shape.legend()
     spreads[1].sharey(spreads[0])
     for axes, (loss, title) in zip(spreads, LOSSES.items(), strict=True):
         seeds = select(results, "random", loss, PAPER_MERGE[loss])
         for key in ("true_scores", "false_scores"):
             axes.stairs(np.sum([one[key] for one in seeds], 0), SCORE_EDGES, linewidth=1.5)
         axes.set(title=f"Test scores: {title}", xlabel="score", ylabel="cells", yscale="log")
+    spreads[0].legend(*shape.get_legend_handles_labels())
     figure.savefig(file, dpi=110)
 
 

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from orchestrator.config.recipe import ImageFeatures, Recipe
 from orchestrator.data.dataset import Dataset
 from orchestrator.engines.base import Engine
 from orchestrator.fitting import choose_split
-from orchestrator.problem import Problem
+from orchestrator.problem import Problem, _familiar
 from orchestrator.splitting import FEWEST_GROUPS
 from orchestrator.training import learned_targets
 from workers.errors import UserError
@@ -48,9 +50,11 @@ class Bench:
 def common_split(problem: Problem, recipes: Sequence[Recipe]) -> Split:
     """As many folds as the dearest of `recipes` can afford."""
     targets = learned_targets(problem, recipes[0])
-    split = choose_split(
-        list(recipes), targets, problem.groups, True, problem.valid, problem.familiar
-    )
+    # A row that tuned any trial's backbone is held out for none.
+    seen = [_familiar(problem, one) for one in {one.features: one for one in recipes}.values()]
+    masks = [mask for mask in seen if mask is not None]
+    familiar = np.logical_or.reduce(masks) if masks else None
+    split = choose_split(list(recipes), targets, problem.groups, True, problem.valid, familiar)
     if not split.tuning.any() or not split.reported.any():
         raise UserError(
             f"{problem.data.source} has too few rows to compare trials on: a sweep must hold out "

@@ -95,7 +95,7 @@ class _Verdicts(FIFOScheduler):
         return self.CONTINUE if goes_on else self.STOP
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
-        error = f"Its process was lost {RESTARTS + 1} times, as happens when memory runs out."
+        error = "Its process was lost on every attempt, as happens when memory runs out."
         self.study.report(trial.config["order"].number, Outcome(error=error))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestrator import storage
 from orchestrator.config.effect import check_keys_for_data
-from orchestrator.config.loading import flatten, to_yaml, vary
+from orchestrator.config.loading import flatten, to_yaml
 from orchestrator.config.recipe import Recipe
 from orchestrator.data.writing import read_label_names
 from orchestrator.engines import open_engine
@@ -70,8 +70,8 @@ def sweep(
     names = read_label_names(label_names) if label_names else {}
     cache = cache_folder(resources.cache)
     with _claim_folder(out, overwrite) as folder:
-        recipes = plan.probes if plan else [family.common]
-        problem = read_problem(data, _reader(recipes), columns, cache, valid, skip_bad_images)
+        first = plan.probes[0] if plan else family.common
+        problem = read_problem(data, first, columns, cache, valid, skip_bad_images)
         kind = {"has_images": problem.table is None, "is_tags": problem.targets.schema.is_tags}
         plan = plan or Search(*family.with_default_space(**kind), budget, with_reference=True)
         for one in (family.start, *plan.probes):
@@ -80,7 +80,11 @@ def sweep(
         metric = family.common.metric(kind["is_tags"])
         study = Study(plan, budget, Journal(folder, _study_name(plan, budget, sources, split)))
         cost = sum(fit_cost(problem, one) for one in plan.probes) / len(plan.probes)
-        with open_engine(resources, cost * (study.left + 1) + sources.seconds()) as engine:
+        # The trials may repay starting Ray's processes where the winner's one fit does not.
+        with (
+            open_engine(resources, cost) as finisher,
+            open_engine(resources, cost * study.left + sources.seconds()) as engine,
+        ):
             bench = sources.bench(split, metric, engine)
             _run_trials(study, bench, engine)
             board = Leaderboard(metric, list(plan.space.axes), study.ranking())
@@ -88,9 +92,9 @@ def sweep(
             log.info("Fitting the winner: %s.", board.trials[0].name)
             with claim(storage.join(folder, BEST), overwrite=True) as files:
                 features = bench.features_of(winner)
-                fitted = fit_problem(problem, features, winner, engine, files, split=split)
+                fitted = fit_problem(problem, features, winner, finisher, files, split=split)
                 featurizer = sources.featurizers.get(winner.features)
-                facts = {"engine": engine.name, "seconds": round(time.monotonic() - start, 1)}
+                facts = {"engine": finisher.name, "seconds": round(time.monotonic() - start, 1)}
                 best = finish_run(
                     files, problem, winner, fitted, featurizer, names, facts, thumbnails=thumbnails
                 )
@@ -117,12 +121,6 @@ def _claim_folder(out: storage.Location, overwrite: bool) -> Iterator[str]:
 
 def _is_finished(folder: str) -> bool:
     return storage.is_file(storage.join(folder, SUMMARY))
-
-
-def _reader(recipes: list[Recipe]) -> Recipe:
-    """Names every backbone, so that no row which tuned one of them is held out."""
-    backbones = list(dict.fromkeys(name for one in recipes for name in one.features.backbone))
-    return vary(recipes[0], {"features.backbone": backbones, "features.weights": None})
 
 
 def _study_name(plan: Search, budget: SearchOptions, sources: Sources, split: Split) -> str:

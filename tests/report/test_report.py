@@ -1,0 +1,177 @@
+import csv
+import json
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn.calibration import calibration_curve
+from sklearn.metrics import confusion_matrix, f1_score
+
+from orchestrator import train
+from orchestrator.report import outcomes
+from orchestrator.report.charts import BOTTOM, LEFT, RIGHT, TOP, Axis, Chart, Series
+from orchestrator.sweeps.sweeping import sweep
+from tests.report.browser import chromium
+from workers.targets import UNKNOWN, Schema, Targets
+
+MARKUP = ["<script>", "</script><img src=x onerror=alert(1)>", "\"'&amp <!--"]
+DENSE = {"head.kind": "dense", "head.hidden": 16, "head.epochs": 4}
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    with chromium(tmp_path_factory.mktemp("profile")) as started:
+        yield started
+
+
+def write_tags(file, names, rows=120):
+    x = np.random.default_rng(0).normal(size=(rows, len(names)))
+    lines = (
+        {"id": f"<b>{row}", **{f"x{i}": v for i, v in enumerate(values)}}
+        | {"labels": [name for name, v in zip(names, values, strict=True) if v > 0]}
+        for row, values in enumerate(x)
+    )
+    file.write_text("\n".join(map(json.dumps, lines)))
+    return file
+
+
+def test_a_run_shows_its_figures_and_markup_stays_text(tmp_path, browser):
+    data = write_tags(tmp_path / "<i>data.jsonl", [*MARKUP, "C01"])
+    (tmp_path / "names.csv").write_text("C01,<u>lung\n")
+    run = train(data, tmp_path / "run", overrides=DENSE, label_names=tmp_path / "names.csv")
+    browser.open(tmp_path / "run" / "report.html")
+    assert browser.texts("h1") == ["<i>data.jsonl"]
+    assert browser.texts(".headlines b")[0] == f"{run.metrics['samples_f1']:.3f}"
+    assert f"{run.summary['baseline']['samples_f1']:.3f}" in browser.texts(".headlines span")[0]
+    assert browser.texts("figure h3") == [
+        *("F1 against label frequency", "Calibration", "Threshold curve"),
+        *("Learning curves", "Cluster sizes", "Task times"),
+    ]
+    assert set(browser.texts(".paged td:first-child")) == {*MARKUP, "<u>lung"}
+    shown = dict(zip(*(browser.texts(f".paged td:nth-child({n})") for n in (2, 8)), strict=True))
+    assert shown == {name: f"{own['f1']:.3f}" for name, own in run.summary["per_label"].items()}
+    assert {text[:3] for text in browser.texts(".examples h3")} == {"<b>"}
+    assert not browser.texts("img, u, h1 i, h3 b")
+
+
+def test_20000_labels_make_a_small_page_that_filters_sorts_and_turns(tmp_path, browser):
+    random = np.random.default_rng(0)
+    lines = (
+        {"x": random.normal(), "y": random.normal(), "labels": ["common", *map("L{}".format, own)]}
+        for own in np.arange(20_000).reshape(100, -1)
+    )
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    train(tmp_path / "data.jsonl", tmp_path / "run", overrides={"method": "clusters"})
+    page = tmp_path / "run" / "report.html"
+    browser.open(page)
+    assert page.stat().st_size < 1.5e6
+    assert browser.value("document.querySelectorAll('*').length") < 1500
+    assert browser.texts(".paged td:first-child")[0] == "common"
+    browser.value("document.querySelector('th button').click()")
+    browser.value("document.querySelector('.on').click()")
+    assert browser.texts(".paged td:first-child")[:2] == ["L24", "L25"]
+    browser.value(
+        "const box = document.querySelector('input');"
+        "box.value = 'l19999'; box.dispatchEvent(new Event('input'))"
+    )
+    assert browser.texts(".paged td:first-child") == ["L19999"]
+
+
+def test_multi_dimensional_targets_get_confusion_matrices(tmp_path, browser):
+    x = np.random.default_rng(0).normal(size=(150, 2))
+    with (tmp_path / "data.csv").open("w", newline="") as file:
+        rows = ([a, b, MARKUP[int(a > -1) + int(a > 1)], f"c{int(b * 5)}"] for a, b in x)
+        csv.writer(file).writerows([["a", "b", "kind", "size"], *rows])
+    options = {"targets": "kind,size", "overrides": {"method": "clusters"}}
+    run = train(tmp_path / "data.csv", tmp_path / "run", **options)
+    browser.open(tmp_path / "run" / "report.html")
+    assert browser.texts(".confusion h3") == ["kind", "size"]
+    assert set(browser.texts(".confusion:first-child th")) == set(MARKUP)
+    counted = sum(int(text or 0) for text in browser.texts(".confusion .cell"))
+    assert counted == 2 * run.summary["reported_rows"]
+
+
+def test_a_run_without_held_out_rows_says_so(tmp_path, browser):
+    train(write_tags(tmp_path / "few.jsonl", ["a", "b", "c"], 4), tmp_path / "run", overrides=DENSE)
+    browser.open(tmp_path / "run" / "report.html")
+    assert "too few rows" in browser.texts("main")[0]
+    assert not browser.texts(".headlines")
+
+
+def test_pictures_are_shown_only_on_request(tmp_path, browser, pictures, tiny):
+    train(pictures, tmp_path / "plain", overrides=tiny)
+    assert "<img" not in (tmp_path / "plain" / "report.html").read_text()
+    train(pictures, tmp_path / "shown", overrides=tiny, thumbnails=True)
+    browser.open(tmp_path / "shown" / "report.html")
+    assert browser.value("[...document.images].map(image => image.naturalWidth)") == [80] * 12
+
+
+def test_a_sweep_shows_its_heat_map_leaderboard_and_failures(tmp_path, browser):
+    space = {"base.params.constant": [0, MARKUP[1]], "seed": [1, 2, 3]}
+    fixed = {"method": "powerset", "base.kind": "sklearn.dummy.DummyClassifier"}
+    fixed["base.params.strategy"] = "constant"  # fails with a constant that is no class
+    data = write_tags(tmp_path / "data.jsonl", ["a", "b", "c"])
+    trials = sweep(data, tmp_path / "out", space=space, overrides=fixed).leaderboard.trials
+    browser.open(tmp_path / "out" / "report.html")
+    scores = {t.changes["seed"]: t.score for t in trials if t.status == "finished"}
+    expected = [text for seed in (1, 2, 3) for text in (f"{scores[seed]:.3f}", "failed")]
+    assert browser.texts(".heat .cell") == expected
+    assert browser.texts(".paged td:nth-child(2)") == ["0"] * 3 + [MARKUP[1]] * 3
+    assert len(browser.texts(".card p b")) == 3
+    assert not browser.texts("img")
+
+
+@pytest.fixture
+def tags():
+    random = np.random.default_rng(0)
+    scores = random.uniform(0.02, 1, (300, 5)).astype(np.float32)
+    codes = (random.random(scores.shape) < scores**2).astype(int)
+    return codes, outcomes.Outcomes(scores, scores > 0.5, Targets.from_tags("abcde", codes))
+
+
+def test_calibration_agrees_with_scikit_learn_on_the_known_cells(tags):
+    codes, said = tags
+    codes[::3, 1] = UNKNOWN
+    said = replace(said, truth=Targets.from_codes(said.truth.schema, codes))
+    found, mean = calibration_curve(codes[codes >= 0], said.scores[codes >= 0], n_bins=10)
+    np.testing.assert_allclose(outcomes.reliability(said)[:2], [mean, found], rtol=1e-5)
+
+
+def test_the_examples_are_the_rows_of_highest_and_lowest_f1(tags):
+    codes, said = tags
+    f1 = f1_score(codes.T, said.decisions.T, average=None, zero_division=np.nan)
+    ordered = np.sort(f1[np.isfinite(f1)])
+    best, worst = outcomes.best_and_worst(said)
+    np.testing.assert_allclose([f1[one.row] for one in worst], ordered[:6])
+    np.testing.assert_allclose([f1[one.row] for one in best], ordered[::-1][:6])
+    for one in best + worst:
+        true = {output for verdict, output, _ in one.tags if verdict != "wrong"}
+        assert true == set(np.flatnonzero(codes[one.row]))
+
+
+def test_a_confusion_matrix_agrees_with_scikit_learn():
+    random, schema = np.random.default_rng(0), Schema(("s", "t"), (("a", "b"), ("c", "d", "e")))
+    true = np.column_stack([random.integers(2, size=90), random.integers(-1, 3, size=90)])
+    said = np.column_stack([random.integers(2, size=90), random.integers(3, size=90)])
+    decisions = Targets.from_codes(schema, said).positives.toarray()
+    both = outcomes.Outcomes(decisions * 1.0, decisions, Targets.from_codes(schema, true))
+    grid = outcomes.confusion_matrices(both, ["s", "t"], list("abcde"))[1]
+    known = true[:, 1] != UNKNOWN
+    cells = [[int(text or 0) for text, _ in line] for line in grid.cells]
+    assert cells == confusion_matrix(true[known, 1], said[known, 1]).tolist()
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(st.lists(st.floats(0, 1e12), min_size=1, max_size=5), st.booleans())
+def test_every_point_lies_inside_a_plot_with_few_ticks(values, whole):
+    axis = Axis.linear("", max(values), whole)
+    assert 2 <= len(axis.ticks) <= 6
+    assert axis.high >= max(values) - 1e-6 * axis.high
+    series = Series("line", [*values, 0], [*values, np.nan])
+    path = Chart("", "", axis, axis, [series]).path(series)
+    points = np.array(re.findall(r"[ML](\S+) ([^h]+)", path), float)
+    assert len(points) == len(values)
+    assert ((points >= [LEFT, TOP]) & (points <= [RIGHT, BOTTOM])).all()
