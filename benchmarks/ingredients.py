@@ -38,6 +38,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "resnet18": {"features.backbone": "resnet18.a1_in1k"},
     "dinov2": {"features.backbone": DINO},
     "both": {"features.backbone": ["vgg16.tv_in1k", DINO]},
+    "dinov2-resnet18": {"features.backbone": ["resnet18.a1_in1k", DINO]},
     "both-blend": {"features.backbone": ["vgg16.tv_in1k", DINO], "head.blend": True},
     "dense-none": NEURAL | {"clusters.strategy": "none"},
     **{

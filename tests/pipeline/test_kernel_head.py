@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 from sklearn.kernel_ridge import KernelRidge
+from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import StandardScaler, normalize
 
@@ -136,3 +137,19 @@ def test_a_gpu_gives_the_scores_of_a_cpu(landmarks):
     settings = {"head.landmarks": landmarks, "head.gamma": GAMMA, "head.ridge": RIDGE}
     on_gpu, on_cpu = (fit(x, as_tags(y), settings, LocalEngine(share)) for share in (0.5, 0))
     assert on_gpu.scores(x, "cuda") == pytest.approx(on_cpu.scores(x), abs=5e-3)
+
+
+def test_held_out_scores_of_landmarks_foretell_those_of_new_rows_under_a_small_ridge():
+    x, y = tagged(2400, width=60, noise=0)
+    model = fit(x[:1400], as_tags(y[:1400]), {"head.landmarks": 650, "head.ridge": 0.003})
+    held_out = roc_auc_score(y[model.held_out.rows], model.held_out.scores)
+    assert held_out == pytest.approx(roc_auc_score(y[1400:], model.scores(x[1400:])), abs=0.02)
+
+
+def test_the_linear_mode_is_ridge_regression_on_rows_of_unit_length():
+    x, y = tagged(150, width=60)
+    x = sparse.csr_array((x > 1).astype(np.float32))
+    model = fit(x, as_tags(y), {"head.linear": True, "head.ridge": 2, "clusters.strategy": "none"})
+    design = np.column_stack([normalize(x.toarray()), np.ones(150)])
+    expected = Ridge(2, fit_intercept=False).fit(design, y).coef_.T
+    assert model.members[0].models[0].arrays["coefficients"] == pytest.approx(expected, abs=1e-3)
