@@ -7,6 +7,7 @@ are fed predictions, and each chain gets the rows and features that the `ecc` re
 """
 
 import argparse
+import functools
 import os
 import time
 import warnings
@@ -16,6 +17,7 @@ from typing import Any
 
 import joblib
 import numpy as np
+import psutil
 from scipy import sparse
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score
@@ -76,10 +78,21 @@ def append(X: Any, column: np.ndarray) -> Any:
     return np.c_[X, column]
 
 
-def timed(work: Callable[[], np.ndarray]) -> tuple[float, np.ndarray]:
-    start = time.perf_counter()
+@functools.cache
+def children() -> list[psutil.Process]:
+    return psutil.Process().children()  # a slow search, so not repeated inside a timing
+
+
+def clocks() -> np.ndarray:
+    """Wall seconds, and the core-seconds of this process and its workers."""
+    workers = sum(sum(child.cpu_times()[:2]) for child in children())
+    return np.array([time.perf_counter(), time.process_time() + workers])
+
+
+def timed(work: Callable[[], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    start = clocks()
     result = work()
-    return time.perf_counter() - start, result
+    return clocks() - start, result
 
 
 def compare(name: str, article: bool, workers: joblib.Parallel) -> str:
@@ -111,7 +124,8 @@ def compare(name: str, article: bool, workers: joblib.Parallel) -> str:
         raise RuntimeError("The two sides ran different chains.")
     slow, fast = np.median([[seconds for seconds, _ in run] for run in runs], axis=0)
     f1 = " / ".join(f"{f1_score(y_test, said, average='micro'):.4f}" for _, said in runs[-1])
-    return f"| {name} ({count}) | {slow:.2f} s | {fast:.3f} s | {slow / fast:.1f} | {f1} |"
+    ratios = " | ".join(f"{ratio:.1f}" for ratio in slow / fast)
+    return f"| {name} ({count}) | {slow[0]:.2f} s | {fast[0]:.2f} s | {ratios} | {f1} |"
 
 
 def main() -> None:
@@ -120,8 +134,10 @@ def main() -> None:
     parser.add_argument("--article", action="store_true")
     options = parser.parse_args()
     X, y = np.eye(4), np.eye(4, dtype=int)
-    print("| Data (chains) | scikit-learn | labelfleet | Ratio | Micro-F1, theirs / ours |")
-    print("| --- | --- | --- | --- | --- |")
+    print(
+        "| Data (chains) | scikit-learn | labelfleet | Ratio | In core-seconds | Micro-F1 of each |"
+    )
+    print("| --- " * 6 + "|")
     with joblib.Parallel(n_jobs=-1) as workers:
         # Neither side's imports are timed.
         workers(joblib.delayed(their_chain)(Unit(0, np.arange(4), 0), X, y, X) for _ in range(16))
