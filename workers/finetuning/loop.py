@@ -156,18 +156,21 @@ class Trainer:
         start, head = time.perf_counter(), self.network.head
         prior = torch.tensor((self.counts + 0.5) / (len(self.rows) + 1))
         head.biases.data.copy_(prior.logit() if self.job.targets.schema.is_tags else prior.log())
-        with self.network.following_batches():
-            rows, vectors = self._sample()
+        with self.network.following_batches() as set_momentum:
+            rows, vectors = self._sample(set_momentum)
             loss = self._descend(rows, vectors) if self.team.rank == 0 else 0.0
+        variance, mean = torch.var_mean(vectors, 0)
+        head.norm.load_state_dict({"running_mean": mean, "running_var": variance}, strict=False)
         fitted = self.team.gather({key: _array(one) for key, one in head.state_dict().items()})[0]
         head.load_state_dict({key: torch.tensor(one) for key, one in fitted.items()})
         self._record(loss, start)
 
     @torch.no_grad()
-    def _sample(self) -> tuple[np.ndarray, Tensor]:
+    def _sample(self, set_momentum: Callable[[float], None]) -> tuple[np.ndarray, Tensor]:
         """Rows in order, and their vectors. The pass also adapts batch norm to the images."""
-        own = []
+        own: list[tuple[np.ndarray, np.ndarray]] = []
         for batch in itertools.islice(self._batches(), -(-HEAD_ROWS // self.schedule.batch_size)):
+            set_momentum(1 / (len(own) + 1))  # a plain mean, with no trace of the old statistics
             with self.team.one_batch():
                 vectors = self.network.vectors(batch.pictures)
             own.append((batch.rows, _array(vectors[: len(batch.rows)])))

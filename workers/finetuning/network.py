@@ -1,6 +1,6 @@
 """A timm backbone whose last blocks learn, under linear heads."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from workers.vision.backbones import DEPTHS, is_vgg, load_weights, takes_any_pat
 from workers.vision.preprocessing import Preprocessing
 
 ROOT_FLOOR = 0.01
+MOMENTUM = 0.1
 LENGTH = 4.0  # of a head's input. A longer one lets the head learn what the blocks should.
 
 
@@ -110,13 +111,20 @@ class Network(nn.Module):
         return {**self.learning(), **buffers}
 
     @contextmanager
-    def following_batches(self) -> Iterator[None]:
-        """Batch norm's training mode, for the blocks that learn. All else stays deterministic."""
-        norms = nn.ModuleList([*self.batch_norms.values(), self.head.norm]).train()
+    def following_batches(self) -> Iterator[Callable[[float], None]]:
+        """Batch norm's training mode for the blocks that learn, and a setter of its momentum."""
+        norms = [*self.batch_norms.values(), self.head.norm]
+
+        def set_momentum(value: float) -> None:
+            for norm in norms:
+                norm.momentum = value
+
+        set_momentum(MOMENTUM)
+        nn.ModuleList(norms).train()
         try:
-            yield
+            yield set_momentum
         finally:
-            norms.eval()
+            nn.ModuleList(norms).eval()
 
     def vectors(self, pictures: Sequence[np.ndarray] | np.ndarray) -> Tensor:
         """(n, width) float32, from (height, width, 3) uint8 pictures of any shapes."""
