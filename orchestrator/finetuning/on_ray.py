@@ -111,6 +111,8 @@ def _work(config: dict[str, Any]) -> None:
         if not isinstance(event, Advanced):  # a step does not wait for its progress report
             ray.get(sent)
 
+    if ray.get(mailbox.refused.remote()):
+        return
     device = get_device().type if ray.get_gpu_ids() else "cpu"
     team = Team(context.get_world_rank(), context.get_world_size())
     assignment, state = ray.get([config["assignment"], mailbox.latest.remote()])
@@ -118,6 +120,8 @@ def _work(config: dict[str, Any]) -> None:
         run_task(fine_tune, config["threads"], device, assignment, team, state, notify)
     except UserError as error:
         notify(Refused(str(error)))
+        if team.size > 1:
+            raise  # the others may be waiting for this one, and only a restart ends that
 
 
 class _PrivateTrainer(TorchTrainer):
@@ -126,7 +130,8 @@ class _PrivateTrainer(TorchTrainer):
     def _create_default_callbacks(self) -> list[Any]:
         # The cleaner would also wait for the dashboard, which an embedded Ray lacks.
         idle = ("PlacementGroupCleanerCallback", "DatasetsCallback")
-        return [c for c in super()._create_default_callbacks() if type(c).__name__ not in idle]
+        usual = super()._create_default_callbacks()  # type: ignore[misc]
+        return [callback for callback in usual if type(callback).__name__ not in idle]
 
 
 @dataclass

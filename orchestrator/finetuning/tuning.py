@@ -159,7 +159,7 @@ def _assignment(
     nothing = np.zeros(len(rows), bool)
     split = Split(~watched, problem.groups[rows], watched - 1, watched, nothing, refit=False)
     settings = {field.name: getattr(chosen, field.name) for field in fields(Schedule)}
-    schedule = Schedule(**settings | {"blocks": str(chosen.blocks)})
+    schedule = replace(Schedule(**settings), blocks=str(chosen.blocks))
     network = (backbone.name, backbone.weights, backbone.preprocessing)
     judge = Judge(recipe, targets, split).value
     return Assignment(*network, schedule, Features([], (), ()), targets, watched, judge), rows
@@ -286,7 +286,7 @@ def _tuned(
     groups = set(start.seen_groups)
     if problem.named_groups is not None:
         groups.update(problem.named_groups[roles.seen].tolist())
-    seen = {
+    seen: dict[str, np.ndarray] = {
         SEEN_DIGESTS: np.frombuffer(" ".join(sorted(digests)).encode(), np.uint8),
         SEEN_GROUPS: np.array(sorted(groups), np.int64),
     }
