@@ -104,7 +104,9 @@ def run_on_tune(study: Study, bench: Bench, engine: RayEngine, uses_gpu: bool) -
     log.info("Trials: %d on Ray Tune, with %s each.", study.left, need)
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, TUNE_SETTINGS))
-        stack.enter_context(mock.patch.object(logging.getLogger("ray.tune"), "propagate", False))
+        logger = logging.getLogger("ray.tune")
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)  # the study reports failures, without tracebacks
         tune.run(
             tune.with_parameters(_Trainable, bench=bench, cores=int(need.cpus)),
             name="sweep",

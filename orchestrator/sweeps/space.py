@@ -141,4 +141,6 @@ def _axis(place: str, value: Any) -> list[Any] | Range:
 def _plain(value: Any) -> Any:
     if isinstance(value, str) and _EXPONENT.fullmatch(value):  # YAML reads 1e-3 as text
         return float(value)
+    if isinstance(value, tuple):  # as it will come back from a trial's file
+        return list(value)
     return value.item() if isinstance(value, np.generic) else value

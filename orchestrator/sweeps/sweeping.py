@@ -112,7 +112,7 @@ def _claim_folder(out: storage.Location, overwrite: bool) -> Iterator[str]:
     with exclusive(folder):
         if _is_finished(folder) and not overwrite:
             raise UserError(f"{out} holds a finished sweep; add --overwrite to replace it.")
-        if not has_journal(folder):
+        if not _is_finished(folder) and not has_journal(folder):
             for name in storage.list_files(folder, recursive=True):
                 if not name.startswith(".") and not name.endswith(".log"):
                     raise UserError(f"--out {out} holds other files ({name}); name a new folder.")

@@ -60,6 +60,19 @@ def test_the_default_sweep_runs_the_backbone_once(tmp_path, monkeypatch, picture
     assert len(load(tmp_path / "out" / "best").predict(pictures.with_name("test.csv"))) == 30
 
 
+def test_the_default_sweep_of_a_table_of_classes_keeps_valid_rows_apart(tmp_path):
+    x = np.random.default_rng(0).normal(size=(150, 2))
+    rows = np.hstack([x, np.digitize(x, [-0.5, 0.5])])
+    for name, part in (("train.csv", rows[:90]), ("valid.csv", rows[90:])):
+        np.savetxt(tmp_path / name, part, "%g", ",", header="x,y,s,t", comments="")
+    options = {"valid": tmp_path / "valid.csv", "targets": "s,t", "engine": "local"}
+    result = sweep(tmp_path / "train.csv", tmp_path / "out", **options)
+    assert {row["head.hidden"] for row in read_csv(tmp_path / "out")} == {"", "128", "512"}
+    assert result.tuning_rows + result.best.summary["reported_rows"] == 60
+    assert result.best.fitted.training_rows == 90
+    assert result.best.metrics["hamming_score"] > 0.8
+
+
 def test_the_winner_is_kept_as_a_run_and_as_a_recipe(tmp_path, table):
     result = sweep(table, tmp_path / "out", **CHAINS)
     rows, winner = read_csv(tmp_path / "out"), result.leaderboard.trials[0]
