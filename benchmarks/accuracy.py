@@ -36,8 +36,10 @@ def interval(metric: str, decisions: np.ndarray, truth: Targets) -> str:
         return float(measure(Counts.of(decisions[rows], truth.take(rows))))
 
     draws = np.random.default_rng(0).integers(len(truth), size=(RESAMPLES, len(truth)))
-    low, high = np.quantile([value(rows) for rows in draws], [0.025, 0.975])
-    return f"{metric} {value(np.arange(len(truth))):.4f} ({low:.3f} to {high:.3f})"
+    resampled, figure = np.array([value(rows) for rows in draws]), value(np.arange(len(truth)))
+    # Resampling loses rare labels, which flatters means over labels, so that shift is taken out.
+    low, high = np.quantile(resampled, [0.025, 0.975]) - resampled.mean() + figure
+    return f"{metric} {figure:.4f} ({low:.3f} to {high:.3f})"
 
 
 def reliability(scores: np.ndarray, present: np.ndarray) -> str:
@@ -54,7 +56,7 @@ def logistic_baseline(name: str) -> None:
     truth, codes = align_targets(new.targets, known.targets.schema), known.targets.codes()
     x, x_test = (ImageFeaturizer().transform(part.images) for part in (known, new))
     for strength in (1.0, 0.1, 0.01):
-        model = make_pipeline(StandardScaler(), LogisticRegression(C=strength, max_iter=300))
+        model = make_pipeline(StandardScaler(), LogisticRegression(C=strength, max_iter=1000))
         said = [model.fit(x[y != UNKNOWN], y[y != UNKNOWN]).predict(x_test) for y in codes.T]
         decisions = Targets.from_codes(truth.schema, np.column_stack(said)).positives.toarray()
         print(

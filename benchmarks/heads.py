@@ -56,8 +56,8 @@ def main() -> None:
     truth, rows = problem.targets.take(held), np.setdiff1d(np.arange(len(features)), held)
 
     def f1(scores: np.ndarray) -> float:
-        rule = tune_rule(scores, truth, fitted.counts, "samples_f1")
-        decisions = rule.decide(scores, truth.schema, fitted.counts)
+        rule = tune_rule(scores, truth, "samples_f1")
+        decisions = rule.decide(scores, truth.schema)
         return float(DECISION_METRICS["samples_f1"](Counts.of(decisions, truth)))
 
     print(f"labelfleet: {own:.1f} s, samples_f1 {f1(fitted.held_out.scores):.4f}")

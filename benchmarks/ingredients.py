@@ -52,7 +52,7 @@ REMOVALS = {
     "no-calibration": mock.patch.object(
         calibration, "probabilities", lambda curve, terms, values: values.clamp(0, 1)
     ),
-    "plain-threshold": mock.patch.multiple(decisions, BOOSTS=(0.0,), RELATIVES=(0.0,)),
+    "plain-threshold": mock.patch.multiple(decisions, BOOSTS=(), RELATIVES=(0.0,)),
 }
 
 
@@ -66,8 +66,8 @@ def figures(fitted: Fitted, targets: Targets) -> dict[str, float]:
     )
     found = {}
     for name in names:
-        rule = decisions.tune_rule(scores, truth, fitted.counts, name)
-        block = (scores, rule.decide(scores, truth.schema, fitted.counts), truth)
+        rule = decisions.tune_rule(scores, truth, name)
+        block = (scores, rule.decide(scores, truth.schema), truth)
         found[name] = evaluate(lambda b=block: [b], fitted.counts, fitted.training_rows).metrics[
             name
         ]

@@ -82,7 +82,7 @@ def fit_and_test(
 def with_tuned_rule(fitted: Fitted, targets: Targets) -> Fitted:
     held = fitted.held_out
     assert held is not None
-    rule = tune_rule(held.scores, targets.take(held.rows), fitted.counts, "samples_f1")
+    rule = tune_rule(held.scores, targets.take(held.rows), "samples_f1")
     return replace(fitted, rule=rule)
 
 

@@ -62,7 +62,7 @@ def papers_head(pack: int) -> float:
 def deciding() -> float:
     schema = Targets.from_tags(list(map(str, range(LABELS))), (1, LABELS)).schema
     scores, rule = RANDOM.random((ROWS, LABELS), np.float32), Rule(0.9997, relative=0.5)
-    return cost(lambda: np.nonzero(rule.decide(scores, schema, np.ones(LABELS))), ROWS)
+    return cost(lambda: np.nonzero(rule.decide(scores, schema)), ROWS)
 
 
 def main() -> None:

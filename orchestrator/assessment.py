@@ -72,5 +72,5 @@ def validation_figures(
         return np.tile(shares.astype(np.float32), (rows, 1))
 
     tuning = targets.take(held.rows[~held.reported]).select(np.arange(len(fitted.schema.names)))
-    rule = tune_rule(constant(len(tuning)), tuning, fitted.counts, metric)
+    rule = tune_rule(constant(len(tuning)), tuning, metric)
     return model, assess(replace(fitted, rule=rule), lambda: [constant(len(reported))], reported)

@@ -65,4 +65,4 @@ class Fitted:
 
     def decide(self, scores: np.ndarray, top_k: int | None = None) -> np.ndarray:
         """(rows, outputs) bool."""
-        return self.rule.decide(scores, self.schema, self.counts, top_k)
+        return self.rule.decide(scores, self.schema, top_k)

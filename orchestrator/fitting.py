@@ -141,11 +141,11 @@ class Judge:
     def rule(self, scores: np.ndarray) -> Rule:
         if self.threshold is not None:
             return Rule(self.threshold)
-        return tune_rule(scores[self.tuning], self.targets, self.counts, self.metric)
+        return tune_rule(scores[self.tuning], self.targets, self.metric)
 
     def value(self, scores: np.ndarray) -> float:
         own = scores[self.tuning]
-        decisions = self.rule(scores).decide(own, self.targets.schema, self.counts)
+        decisions = self.rule(scores).decide(own, self.targets.schema)
         if self.metric in DECISION_METRICS:
             return float(DECISION_METRICS[self.metric](Counts.of(decisions, self.targets)))
         block = (own, decisions, self.targets)

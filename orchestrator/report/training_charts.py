@@ -55,7 +55,7 @@ def threshold_curve(rule: Rule) -> Chart | None:
     ]
     note = "On the tuning rows."
     if rule.boost:
-        note += " Rare labels' scores are raised first."
+        note += " Hard labels' scores are raised first."
     if rule.relative:
         note += " Scores count relative to a row's best."
     x = Axis.linear("threshold", max(thresholds))

@@ -1,11 +1,11 @@
 """The rule that turns scores into decisions, and its tuning.
 
 Per-label thresholds overfit rare labels, so a rule has three numbers for all labels together.
-A tag is given when `score * rarity ** boost / best ** relative > threshold`, where `rarity` is
-the commonest label's count over this label's, and `best` is the row's highest boosted score.
+A tag is given when `score * difficulty ** boost / best ** relative > threshold`. `best` is the
+row's highest boosted score, and a label's `difficulty` comes from its scores alone.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy.ndimage import gaussian_filter1d
@@ -16,7 +16,9 @@ from orchestrator.scoring.ranking import top_k
 from workers.errors import UserError
 from workers.targets import Schema, Targets
 
-BOOSTS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
+BOOSTS = (0.5, 1.0, 1.25, 1.5, 1.75)
+# Without a bound, a label that cannot be predicted at all would be given to every row.
+HIGHEST_DIFFICULTY = 10.0
 RELATIVES = (0.0, 0.25, 0.5, 0.75)
 LABEL_METRICS = ("macro_f1", "label_f1")
 THRESHOLDS = 96
@@ -29,21 +31,23 @@ class Rule:
     boost: float = 0.0
     relative: float = 0.0
     curve: dict[str, list[float]] = field(default_factory=dict)  # the metric at each threshold
+    factors: list[float] = field(default_factory=list)  # each difficulty ** boost, if boosted
 
-    def decide(
-        self, scores: np.ndarray, schema: Schema, counts: np.ndarray, k: int | None = None
-    ) -> np.ndarray:
-        """(rows, outputs) bool. `counts` are the training counts; `k` takes the best k instead."""
+    def decide(self, scores: np.ndarray, schema: Schema, k: int | None = None) -> np.ndarray:
+        """(rows, outputs) bool. `k` takes each row's best k instead."""
         if k is not None:
             check_top_k(k, schema)
             chosen = np.zeros(scores.shape, bool)
             np.put_along_axis(chosen, top_k(scores, k), True, 1)
             return chosen
-        boosted = _boosted(scores, counts, self.boost)
+        boosted = self.boosted(scores)
         if not schema.is_tags:
             return class_argmax(boosted, schema)
         best = np.maximum(boosted.max(1, keepdims=True), TINY)
         return np.asarray(boosted > self.threshold * best**self.relative)
+
+    def boosted(self, scores: np.ndarray) -> np.ndarray:
+        return scores * np.array(self.factors, np.float32) if self.factors else scores
 
 
 def check_top_k(k: int | None, schema: Schema) -> None:
@@ -53,25 +57,32 @@ def check_top_k(k: int | None, schema: Schema) -> None:
         raise UserError("--top-k is for tags; each of these targets gets exactly one class.")
 
 
-def _boosted(scores: np.ndarray, counts: np.ndarray, boost: float) -> np.ndarray:
-    if not boost:
-        return scores
-    return scores * ((counts.max() / np.maximum(counts, 1)) ** boost).astype(np.float32)
+def _difficulty(scores: np.ndarray) -> np.ndarray:
+    """(outputs,) the easiest label's attainable F1 over each label's, were the scores true.
+
+    The threshold that maximizes a label's F1 is half of that F1.
+    """
+    hits = np.cumsum(-np.sort(-scores, axis=0), axis=0)
+    given = np.arange(1, len(scores) + 1, dtype=np.float32)[:, None]
+    attainable = (2 * hits / (given + hits[-1])).max(0) + TINY
+    return np.asarray(np.minimum(attainable.max() / attainable, HIGHEST_DIFFICULTY))
 
 
-def tune_rule(scores: np.ndarray, targets: Targets, counts: np.ndarray, metric: str) -> Rule:
+def tune_rule(scores: np.ndarray, targets: Targets, metric: str) -> Rule:
     """The rule that serves `metric` best. A metric of rankings gets the rule of samples_f1."""
     metric = metric if metric in DECISION_METRICS else "samples_f1"
-    boosts = BOOSTS if metric in LABEL_METRICS else BOOSTS[:1]
+    rules = [Rule()]
+    if metric in LABEL_METRICS:
+        difficulty = _difficulty(scores)
+        rules += [Rule(boost=b, factors=(difficulty**b).tolist()) for b in BOOSTS]
     if not targets.schema.is_tags:
-        rules = [Rule(boost=boost) for boost in boosts]
-        decided = (rule.decide(scores, targets.schema, counts) for rule in rules)
+        decided = (rule.decide(scores, targets.schema) for rule in rules)
         return rules[np.argmax([DECISION_METRICS[metric](Counts.of(d, targets)) for d in decided])]
     if not targets.positives.nnz:
         return Rule()
     best, best_value = Rule(), -np.inf
-    for boost in boosts:
-        candidates = _Candidates(_boosted(scores, counts, boost), targets)
+    for rule in rules:
+        candidates = _Candidates(rule.boosted(scores), targets)
         for relative in RELATIVES:
             thresholds, tried = candidates.count(relative)
             values = DECISION_METRICS[metric](tried)
@@ -80,7 +91,8 @@ def tune_rule(scores: np.ndarray, targets: Targets, counts: np.ndarray, metric: 
             peaks = np.flatnonzero(smooth >= smooth.max() - 1e-9)
             if smooth.max() > best_value + 1e-9:
                 curve = {"threshold": thresholds.tolist(), metric: values.tolist()}
-                best = Rule(float(thresholds[peaks[len(peaks) // 2]]), boost, relative, curve)
+                threshold = float(thresholds[peaks[len(peaks) // 2]])
+                best = replace(rule, threshold=threshold, relative=relative, curve=curve)
                 best_value = smooth.max()
     return best
 

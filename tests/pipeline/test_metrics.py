@@ -87,7 +87,7 @@ def test_multi_class_targets_by_hand():
     truth = Targets.from_codes(schema, np.array([[0, 0], [1, 1], [2, -1], [2, 0]]))
     scores = Targets.from_codes(schema, np.array([[0, 0], [1, 0], [2, 1], [0, 1]])).positives
     scores = scores.toarray().astype(np.float32)
-    found = measure(scores, Rule().decide(scores, schema, truth.counts()), truth)
+    found = measure(scores, Rule().decide(scores, schema), truth)
     names = ("hamming_score", "exact_match", "sub_exact_match")
     assert [found.metrics[name] for name in names] == pytest.approx([4 / 7, 2 / 4, 3 / 4])
     assert found.details["b"]["accuracy"] == pytest.approx(1 / 3)
@@ -101,8 +101,8 @@ def test_a_tuned_rule_is_about_as_good_as_the_best_plain_threshold(metric):
     def value(decisions):
         return DECISION_METRICS[metric](Counts.of(decisions, targets))
 
-    rule = tune_rule(scores, targets, targets.counts(), metric)
-    reached = value(rule.decide(scores, targets.schema, targets.counts()))
+    rule = tune_rule(scores, targets, metric)
+    reached = value(rule.decide(scores, targets.schema))
     assert reached > max(value(scores > t) for t in np.linspace(0, 0.25, 200)) - 0.02
     assert reached == pytest.approx(
         rule.curve[metric][rule.curve["threshold"].index(rule.threshold)], abs=1e-3
@@ -112,6 +112,21 @@ def test_a_tuned_rule_is_about_as_good_as_the_best_plain_threshold(metric):
 def test_a_clear_gap_in_the_scores_is_cut_inside_it():
     y, _ = noisy(3)
     scores, targets = np.where(y, 0.9, 0.1).astype(np.float32), as_tags(y)
-    rule = tune_rule(scores, targets, targets.counts(), "samples_f1")
+    rule = tune_rule(scores, targets, "samples_f1")
     later = np.where(y, 0.8, 0.2).astype(np.float32)
-    assert (rule.decide(later, targets.schema, targets.counts()) == y).all()
+    assert (rule.decide(later, targets.schema) == y).all()
+
+
+def test_tuning_for_labels_gives_hard_labels_a_lower_threshold():
+    random = np.random.default_rng(0)
+    scores = (random.random((4000, 12)) ** 4 * np.geomspace(1, 0.1, 12)).astype(np.float32)
+    targets = as_tags(random.random(scores.shape) < scores)
+    rule = tune_rule(scores, targets, "macro_f1")
+    best = np.mean([_best_f1(targets.positives.toarray()[:, j], scores[:, j]) for j in range(12)])
+    reached = Counts.of(rule.decide(scores, targets.schema), targets).label_f1.mean()
+    assert rule.factors[-1] > 2 * rule.factors[0] and reached > best - 0.04
+
+
+def _best_f1(truth, scores):
+    precision, recall, _ = reference.precision_recall_curve(truth, scores)
+    return (2 * precision * recall / (precision + recall + 1e-12)).max()
