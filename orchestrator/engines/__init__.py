@@ -50,15 +50,17 @@ def _attached(address: str) -> Iterator[None]:
 
     import orchestrator
     import workers
+    from orchestrator.engines.embedded import notices_on_stderr
 
     # A job brings its own code. Any other driver sends it, so that all nodes run one version.
     in_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
     code = None if in_job else {"py_modules": [orchestrator, workers]}
-    try:
-        ray.init(address=address, runtime_env=code, logging_level=logging.WARNING)
-    except (ConnectionError, ValueError) as error:
-        raise UserError(f"Cannot reach a Ray cluster at {address}: {error}") from error
-    try:
-        yield
-    finally:
-        ray.shutdown()
+    with notices_on_stderr():
+        try:
+            ray.init(address=address, runtime_env=code, logging_level=logging.WARNING)
+        except (ConnectionError, ValueError) as error:
+            raise UserError(f"Cannot reach a Ray cluster at {address}: {error}") from error
+        try:
+            yield
+        finally:
+            ray.shutdown()

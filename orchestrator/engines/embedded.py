@@ -48,9 +48,23 @@ def private_settings() -> Iterator[str]:
 
 
 @contextmanager
+def notices_on_stderr() -> Iterator[None]:
+    """Ray reports a lost worker on stdout, where it would land amid predictions or JSON."""
+    from ray._private import worker
+
+    plain = worker.print_worker_logs
+
+    def on_stderr(data: Any, _: Any, ignore_prefix: bool = False) -> None:
+        plain(data, sys.stderr, ignore_prefix)
+
+    with mock.patch.object(worker, "print_worker_logs", on_stderr):
+        yield
+
+
+@contextmanager
 def embedded_ray(**options: Any) -> Iterator[None]:
     """Start Ray with `options` for `ray.init`, and stop it."""
-    with private_settings() as folder:
+    with private_settings() as folder, notices_on_stderr():
         import ray
 
         try:

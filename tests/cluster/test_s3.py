@@ -1,0 +1,91 @@
+"""Data, images, cache and output on an S3 server."""
+
+import logging
+import time
+
+import numpy as np
+import pytest
+
+from orchestrator import load, storage, train
+from orchestrator.features import image_check
+from orchestrator.runs import lease
+from orchestrator.runs.folder import exclusive
+from tests.cluster.conftest import upload
+from workers.errors import UserError
+
+
+def test_a_run_on_s3_equals_one_on_disk_and_reuses_its_cache(
+    bucket, pictures, tiny, tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr(logging.getLogger("orchestrator"), "propagate", True)
+    monkeypatch.setattr(image_check, "SETTLED_OBJECT_SECONDS", -5)
+    upload(pictures.parent / "test", f"{bucket}/my data/test")
+    storage.write_bytes(f"{bucket}/my data/a.csv", (pictures.parent / "test.csv").read_bytes())
+    near = train(pictures.parent / "test.csv", tmp_path / "run", overrides=tiny, engine="local")
+    places = {"engine": "local", "cache": f"{bucket}/cache"}
+    train(f"{bucket}/my data/a.csv", f"{bucket}/run", overrides=tiny, **places)
+    written = storage.list_files(f"{bucket}/run", recursive=True)
+    assert list(written) == list(storage.list_files(tmp_path / "run", recursive=True))
+
+    monkeypatch.setattr(image_check, "_check", None)  # no image may be downloaded again
+    with caplog.at_level(logging.INFO, "orchestrator"):
+        far = load(f"{bucket}/run").predict_proba(f"{bucket}/my data/test", **places)
+    assert "0 images to compute, 30 cached" in caplog.text
+    np.testing.assert_array_equal(far, near.predict_proba(pictures.parent / "test", engine="local"))
+
+
+def test_a_replaced_object_is_read_again(bucket, pictures, tmp_path, monkeypatch):
+    monkeypatch.setattr(image_check, "SETTLED_OBJECT_SECONDS", -5)
+    for name in ("0.png", "1.png"):
+        content = (pictures.parent / "test" / name).read_bytes().ljust(20_000, b"\0")
+        storage.write_bytes(f"{bucket}/a.png", content)
+        found = image_check.check_images([f"{bucket}/a.png", f"{bucket}/b.png"], str(tmp_path))
+        assert found.digests[0] == image_check.content_digest(content)
+        assert found.problems == {1: "no such file"}
+        time.sleep(1)  # S3's times are whole seconds
+
+
+def test_a_failed_write_leaves_the_old_object(bucket):
+    storage.write_bytes(f"{bucket}/a.csv", b"old")
+    with pytest.raises(KeyboardInterrupt), storage.open_output(f"{bucket}/a.csv") as file:
+        file.write(b"half")
+        raise KeyboardInterrupt
+    assert list(storage.list_files(bucket)) == ["a.csv"]
+    assert storage.read_bytes(f"{bucket}/a.csv") == b"old"
+
+
+def test_a_missing_bucket_is_refused_before_the_data_is_read(s3):
+    with pytest.raises(UserError, match="Cannot write to s3://no-such-bucket/run"):
+        train("absent.csv", "s3://no-such-bucket/run")
+
+
+def test_a_second_writer_is_refused_until_the_first_ends(bucket, monkeypatch):
+    monkeypatch.setattr(lease, "SECONDS_BETWEEN_RENEWALS", 0.2)
+    with exclusive(f"{bucket}/run"):
+        with pytest.raises(UserError, match="Another run is writing"):
+            train("absent.csv", f"{bucket}/run")
+        storage.write_bytes(f"{bucket}/run/own", b"")
+    with exclusive(f"{bucket}/run"):
+        pass
+    assert list(storage.list_files(f"{bucket}/run")) == ["own"]
+
+
+def test_a_silent_writer_is_replaced_and_can_then_change_nothing(bucket, monkeypatch):
+    monkeypatch.setattr(lease, "SECONDS_TO_EXPIRE", 0.5)
+    monkeypatch.setattr(lease, "SECONDS_BETWEEN_RENEWALS", 0.2)
+    monkeypatch.setattr(lease._Lease, "renew_until", lambda *_: None)
+    with exclusive(f"{bucket}/run"):
+        with monkeypatch.context() as other_process:
+            other_process.setattr(storage, "_guards", {})
+            with exclusive(f"{bucket}/run"):
+                storage.write_bytes(f"{bucket}/run/manifest.json", b"theirs")
+        with pytest.raises(UserError, match="took over"):
+            storage.write_bytes(f"{bucket}/run/manifest.json", b"ours")
+        with pytest.raises(UserError, match="took over"):
+            storage.delete(f"{bucket}/run/manifest.json")
+    assert storage.read_bytes(f"{bucket}/run/manifest.json") == b"theirs"
+
+
+def test_a_file_uri_is_a_local_path(tmp_path):
+    storage.write_bytes(f"file://{tmp_path}/new/a", b"text")
+    assert (tmp_path / "new/a").read_bytes() == b"text"
