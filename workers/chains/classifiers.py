@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -68,12 +68,13 @@ class Dense(OneByOne):
 
         head = NeuralHead(kind="dense", **self.settings)
         targets = Targets.from_codes(_one_target(codes.max() + 1), codes[:, None])
-        data = TrainingData(Features.of(features), targets, Split.without_validation(len(codes)))
+        split, count = Split.without_validation(len(codes)), int(WATCHED_SHARE * len(codes))
+        if count >= FEWEST_WATCHED:
+            watched = np.random.default_rng(seed).permutation(len(codes)) < count
+            split = replace(split, fold=np.where(watched, 0, -1), scored=watched, refit=False)
+        data = TrainingData(Features.of(features), targets, split)
         job = Job(Unit(0, np.array([0]), seed), data, head.prepare(data, seed, device), device)
-        watched = int(WATCHED_SHARE * len(codes))
-        shuffled = np.random.default_rng(seed).permutation(len(codes))
-        watch, rows = np.split(shuffled, [watched if watched >= FEWEST_WATCHED else 0])
-        network = head.fit(job, np.sort(rows), np.sort(watch), ())
+        network = head.fit_and_validate(job).model
         return Model(
             _pack({"network": network.arrays, "scaling": job.shared.model.arrays}),
             {"kind": "dense"},
