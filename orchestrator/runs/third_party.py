@@ -2,12 +2,9 @@
 
 import importlib
 import re
-import warnings
 import zipfile
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from workers.errors import UserError
 
@@ -74,21 +71,6 @@ def load_estimators(data: bytes) -> list[Any]:
         raise UserError(f"This run's base model needs: pip install {error.name}") from error
     except (zipfile.BadZipFile, KeyError, TypeError) as error:
         raise UserError(f"The run's base models are damaged ({error}); train it again.") from error
-
-
-def check_storable(estimator: Any) -> None:
-    """Refuse before training what could not be stored after it, as far as a toy fit can tell."""
-    from sklearn.base import clone
-
-    dump_estimators([estimator])
-    trial = clone(estimator)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            trial.fit(np.random.default_rng(0).random((60, 8)), np.arange(60) % 2)
-        except (ValueError, IndexError):  # it may need the real data's shape
-            return
-    dump_estimators([trial])
 
 
 def library_versions(estimators: Sequence[Any]) -> dict[str, str]:

@@ -107,10 +107,10 @@ def double(features):
 
 
 def test_a_users_own_function_is_neither_stored_nor_loaded():
-    third_party.check_storable(make_pipeline(StandardScaler(), CalibratedClassifierCV(SVC())))
+    third_party.dump_estimators([make_pipeline(StandardScaler(), CalibratedClassifierCV(SVC()))])
     own = make_pipeline(FunctionTransformer(double), SVC())
     with pytest.raises(UserError, match=r"test_base_models\.double"):
-        third_party.check_storable(own)
+        third_party.dump_estimators([own])
     with pytest.raises(UserError, match="not safe to load"):
         third_party.load_estimators(skops.io.dumps([own]))
     with pytest.raises(UserError, match="damaged"):
