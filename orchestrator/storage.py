@@ -22,7 +22,8 @@ Location = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
 REQUESTS_AT_ONCE = 64  # an object store takes tens of milliseconds to answer each
 
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 _URI = re.compile(r"(?!file:)([a-z][a-z0-9]+://[^/]*)(.*)", re.DOTALL)
 _JOB_FOLDER = "/runtime_resources/working_dir_files/"
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
