@@ -26,4 +26,4 @@ bench: install
 	$(BIN)/python -m benchmarks.features
 	$(BIN)/python -m benchmarks.heads
 	$(BIN)/python -m benchmarks.tables
-	$(BIN)/python -m benchmarks.chains
+	$(BIN)/python benchmarks/chains.py

@@ -161,7 +161,8 @@ def _apart(train: Dataset, valid: Dataset, own: list[str], theirs: list[str]) ->
 
 def _familiar(problem: Problem, recipe: Recipe) -> np.ndarray | None:
     """A backbone's scores for the rows that tuned it are too sure to set thresholds or report."""
-    tuned = [name for name in recipe.features.backbone if storage.is_folder(name)]
+    settings = recipe.features
+    tuned = [name for name in settings.backbone if settings.weights or storage.is_folder(name)]
     if problem.paths is None or not tuned:
         return None
     from orchestrator.features.weights import load_pretrained
@@ -175,10 +176,10 @@ def _familiar(problem: Problem, recipe: Recipe) -> np.ndarray | None:
     free = ~seen if problem.valid is None else ~seen & problem.valid
     if len(np.unique(problem.groups[free])) < FEWEST_GROUPS and seen.any():
         raise UserError(
-            f"{tuned[0]} was fine-tuned on nearly all the rows that could validate it. "
-            "Give --valid with images that it has not seen."
+            f"{settings.weights or tuned[0]} was fine-tuned on nearly all the rows that could "
+            "validate it. Give --valid with images that it has not seen."
         )
-    return seen
+    return seen if seen.any() else None
 
 
 def _joined_targets(files: list[Dataset]) -> Targets:

@@ -97,9 +97,9 @@ class Featurizer:
         if not new:
             return assemblies
         size = max(1, SHARD_PIXELS[engine.device] // backbone.preprocessing.size**2)
-        shards = list(_shards(new, sizes([paths[digest] for digest in new]), size))
+        shards = list(into_shards(new, sizes([paths[digest] for digest in new]), size))
         weights = engine.share_once(backbone, backbone.weights)
-        calls = ((extractor, weights, _read(shard, paths), blocks) for shard in shards)
+        calls = ((extractor, weights, read_checked(shard, paths), blocks) for shard in shards)
         with progress.track("Features", len(new)) as advance:
             for index, results in engine.map(extract, calls, len(shards), gpu=True):
                 for shelf, assembly, result in zip(shelves, assemblies, results, strict=True):
@@ -111,7 +111,7 @@ class Featurizer:
         return assemblies
 
 
-def _shards(digests: list[str], file_bytes: list[int], size: int) -> Iterator[list[str]]:
+def into_shards(digests: list[str], file_bytes: list[int], size: int) -> Iterator[list[str]]:
     shard: list[str] = []
     held = 0
     for digest, more in zip(digests, file_bytes, strict=True):
@@ -123,7 +123,7 @@ def _shards(digests: list[str], file_bytes: list[int], size: int) -> Iterator[li
     yield shard
 
 
-def _read(digests: list[str], paths: dict[str, str]) -> list[bytes]:
+def read_checked(digests: list[str], paths: dict[str, str]) -> list[bytes]:
     # Tasks get bytes, not paths, so they need no disk in common with the driver.
     def read(digest: str) -> bytes:
         data = storage.read_bytes(paths[digest])

@@ -8,7 +8,6 @@ import sys
 import tempfile
 import threading
 from concurrent.futures import Future, wait
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -64,10 +63,7 @@ def run_on_ray(assignment: Assignment, crew: Crew, state: Model | None, notify: 
             ),
         )
         try:
-            with (
-                mock.patch.dict(os.environ, ONE_MACHINE if private else {}),
-                redirect_stdout(sys.stderr),  # Ray announces a dead worker on stdout
-            ):
+            with mock.patch.dict(os.environ, ONE_MACHINE if private else {}):
                 _follow(trainer, mailbox, notify)
         finally:
             ray.kill(mailbox)  # which also stops the workers after an interrupt

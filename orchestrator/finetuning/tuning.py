@@ -18,7 +18,7 @@ from orchestrator.engines import open_engine
 from orchestrator.engines.base import Engine
 from orchestrator.engines.resources import Resources
 from orchestrator.features.cache import cache_folder
-from orchestrator.features.featurizer import _read, _shards
+from orchestrator.features.featurizer import into_shards, read_checked
 from orchestrator.features.image_check import sizes
 from orchestrator.features.weights import Pretrained, load_pretrained
 from orchestrator.finetuning.crew import plan_crew
@@ -171,8 +171,8 @@ def _decode(
     """Each shard goes to the object store as it arrives, so the driver never holds them all."""
     paths = dict(zip(problem.digests, problem.paths or (), strict=True))
     digests = [problem.digests[row] for row in rows]
-    lots = list(_shards(digests, sizes([paths[digest] for digest in digests]), SHARD_ROWS))
-    calls = ((preprocessing, _read(lot, paths)) for lot in lots)
+    lots = list(into_shards(digests, sizes([paths[digest] for digest in digests]), SHARD_ROWS))
+    calls = ((preprocessing, read_checked(lot, paths)) for lot in lots)
     shards: list[Any] = [None] * len(lots)
     with progress.track("Decoding", len(rows)) as advance:
         for index, pictures in engine.map(decode_shard, calls, len(lots), gpu=False):

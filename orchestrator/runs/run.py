@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # Features are computed for so many rows at a time, so that memory does not grow with the input.
-ROWS_AT_A_TIME = 8192
+ROWS_AT_A_TIME = 32768
 
 
 @dataclass(frozen=True)

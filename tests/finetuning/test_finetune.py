@@ -122,10 +122,14 @@ def test_tuning_again_remembers_what_was_seen(pictures, tuned, tmp_path):
     assert not seen_rows(pictures, second).all()
 
 
-def test_the_weights_file_alone_remembers_too(tuned):
+def test_the_weights_file_alone_remembers_too(pictures, tuned, tmp_path):
     folder = opened(tuned[0] / "net")
     file = opened("test_resnet", weights=str(tuned[0] / "net" / "backbone.safetensors"))
     assert (file.digest, file.seen_digests) == (folder.digest, folder.seen_digests)
+    weights = str(tuned[0] / "net" / "backbone.safetensors")
+    overrides = {"features": {"backbone": "test_resnet", "weights": weights, "size": 32}}
+    run = train(pictures, tmp_path / "run", overrides=overrides, engine="local")
+    assert not seen_rows(pictures, file)[run.fitted.held_out.rows].any()
 
 
 def test_bfloat16_follows_float32(pictures, small, tmp_path):

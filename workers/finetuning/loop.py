@@ -32,7 +32,7 @@ from workers.finetuning.assignment import (
 from workers.finetuning.network import Network
 from workers.finetuning.pictures import augmented, common_shape, resized
 from workers.finetuning.team import Team
-from workers.heads.neural import _log_softmax, shuffled_batches, summed_loss
+from workers.heads.neural import class_log_softmax, shuffled_batches, summed_loss
 from workers.propensity import propensities
 from workers.runtime import fastest_precision, is_out_of_memory
 from workers.units import Model
@@ -226,7 +226,7 @@ class Trainer:
                 f"The loss is not finite after epoch {len(self.history)}; "
                 "lower --learning-rate, or add --precision float32."
             )
-        scores = logits.sigmoid() if schema.is_tags else _log_softmax(logits, schema).exp()
+        scores = logits.sigmoid() if schema.is_tags else class_log_softmax(logits, schema).exp()
         value = self.job.judge(scores.cpu().numpy())
         best = self.history[self.best_epoch] if self.history else None
         if best is None or (value, -loss) > (best["metric"], -best["validation_loss"]):

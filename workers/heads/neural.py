@@ -73,7 +73,7 @@ class NeuralHead(Learner):
     def score(self, model: Model, schema: Schema, embedded: Tensor, device: str) -> np.ndarray:
         weights = {name: tensor(array, device) for name, array in model.arrays.items()}
         logits = networks.forward(weights, embedded)
-        scores = logits.sigmoid() if schema.is_tags else _log_softmax(logits, schema).exp()
+        scores = logits.sigmoid() if schema.is_tags else class_log_softmax(logits, schema).exp()
         return scores.cpu().numpy()
 
     def fit_and_validate(self, job: Job) -> UnitResult:
@@ -227,14 +227,14 @@ def _cell_losses(loss: str, logits: Tensor, targets: Targets, propensity: Tensor
     device = str(logits.device)
     truth = tensor(targets.positives.toarray(), device).float()
     if not targets.schema.is_tags:
-        return -truth * _log_softmax(logits, targets.schema)
+        return -truth * class_log_softmax(logits, targets.schema)
     cells = LOSSES[loss](logits, truth, propensity)
     if targets.unknown.nnz:
         cells = cells.masked_fill(tensor(targets.unknown.toarray(), device), 0)
     return cells
 
 
-def _log_softmax(logits: Tensor, schema: Schema) -> Tensor:
+def class_log_softmax(logits: Tensor, schema: Schema) -> Tensor:
     return torch.cat([part.log_softmax(1) for part in logits.split(schema.widths.tolist(), 1)], 1)
 
 

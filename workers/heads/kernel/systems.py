@@ -161,7 +161,7 @@ class LandmarkSystem:
                     0, tensor(present, device), sparse_tensor(by_label[present], device) @ white
                 )
         # What the landmarks cannot express of a row acts as noise, which takes more ridge.
-        ridge += max(0.0, 1 - float(gram.trace()) / split.trainable.sum())
+        ridge += max(0.0, 1 - float(gram.trace()) / int(split.trainable.sum()))
         factors = []
         for fold in range(split.fold.max() + 1 if split.trainable.all() else 0):
             without = gram.clone()
