@@ -14,10 +14,10 @@ import numpy as np
 from benchmarks.public_data import FILES, training_features
 from orchestrator.config.loading import load_recipe
 from orchestrator.engines.local import LocalEngine
-from orchestrator.fitted import Fitted
+from orchestrator.pipeline.fitted import Fitted
+from orchestrator.pipeline.splitting import make_split
 from orchestrator.scoring import decisions
 from orchestrator.scoring.metrics import evaluate
-from orchestrator.splitting import make_split
 from orchestrator.training import fit_problem
 from workers.features import Features
 from workers.heads.kernel import calibration, space

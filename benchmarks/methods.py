@@ -21,8 +21,8 @@ from orchestrator.engines.base import Engine
 from orchestrator.engines.resources import Resources
 from orchestrator.features.assembly import take_rows
 from orchestrator.features.cache import cache_folder
-from orchestrator.fitting import fit_model
-from orchestrator.problem import Problem, read_problem
+from orchestrator.pipeline.fitting import fit_model
+from orchestrator.pipeline.problem import Problem, read_problem
 from orchestrator.scoring.counts import DECISION_METRICS, Counts
 from orchestrator.training import workbench
 from workers.chains.links import deal_folds

@@ -13,7 +13,7 @@ from benchmarks.scale import generate
 from orchestrator.config.loading import load_recipe
 from orchestrator.engines.on_ray import RayEngine
 from orchestrator.features.assembly import sharded
-from orchestrator.fitting import fit_model
+from orchestrator.pipeline.fitting import fit_model
 from tests.cluster.clusters import local_cluster
 from workers.features import Features
 from workers.targets import Targets

@@ -21,7 +21,6 @@ from typing import Any
 import numpy as np
 
 from jobs.terminal import report_to_stderr
-from orchestrator.assessment import assess, in_scope
 from orchestrator.config.loading import load_recipe, parse_settings, vary
 from orchestrator.config.recipe import Recipe
 from orchestrator.data.options import DataOptions
@@ -31,9 +30,10 @@ from orchestrator.features.assembly import take_rows
 from orchestrator.features.cache import cache_folder
 from orchestrator.features.featurizer import Images, stored_block
 from orchestrator.features.image_check import usable_images
-from orchestrator.fitted import Fitted
-from orchestrator.inference import stream_scores
-from orchestrator.problem import Problem, read_problem
+from orchestrator.pipeline.assessment import assess, in_scope
+from orchestrator.pipeline.fitted import Fitted
+from orchestrator.pipeline.inference import stream_scores
+from orchestrator.pipeline.problem import Problem, read_problem
 from orchestrator.scoring.decisions import tune_rule
 from orchestrator.training import Workbench, fit_problem, learned_targets, workbench
 from workers.features import Features

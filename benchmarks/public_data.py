@@ -8,7 +8,7 @@ from orchestrator.config.recipe import Recipe
 from orchestrator.data.options import DataOptions
 from orchestrator.engines.resources import Resources
 from orchestrator.features.cache import cache_folder
-from orchestrator.problem import Problem, read_problem
+from orchestrator.pipeline.problem import Problem, read_problem
 from orchestrator.training import workbench
 from workers.features import Features
 

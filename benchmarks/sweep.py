@@ -76,13 +76,13 @@ def time_trains(data: Path, settings: dict[str, Any], folder: Path) -> Timing:
 
 
 def plain_grid(data: Path, settings: dict[str, Any], only_features: bool) -> None:
-    from orchestrator.assessment import assess
     from orchestrator.config.loading import load_recipe, vary
     from orchestrator.data.options import DataOptions
     from orchestrator.engines.local import LocalEngine
     from orchestrator.engines.resources import Resources
     from orchestrator.features.cache import cache_folder
-    from orchestrator.problem import read_problem
+    from orchestrator.pipeline.assessment import assess
+    from orchestrator.pipeline.problem import read_problem
     from orchestrator.sweeps.bench import common_split
     from orchestrator.training import fit_problem, workbench
 

@@ -17,7 +17,7 @@ from orchestrator.data.alignment import align_targets
 from orchestrator.data.reading import read_dataset
 from orchestrator.data.table_encoder import TableEncoder
 from orchestrator.engines.local import LocalEngine
-from orchestrator.fitting import fit_model
+from orchestrator.pipeline.fitting import fit_model
 from orchestrator.scoring.ranking import top_k
 from workers.features import Features
 from workers.targets import Targets

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from orchestrator import storage
-from orchestrator.assessment import assess, in_scope
 from orchestrator.config.recipe import Recipe
 from orchestrator.features.assembly import take_rows
 from orchestrator.features.cache import cache_folder
-from orchestrator.inference import stream_scores
-from orchestrator.problem import Problem, assemble, read_problem
+from orchestrator.pipeline.assessment import assess, in_scope
+from orchestrator.pipeline.inference import stream_scores
+from orchestrator.pipeline.problem import Problem, assemble, read_problem
+from orchestrator.pipeline.splitting import stratified_places
 from orchestrator.settings import chosen_recipe, split_options
-from orchestrator.splitting import stratified_places
 from orchestrator.training import fit_problem, workbench
 from workers.errors import UserError
 from workers.features import Features

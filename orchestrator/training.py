@@ -8,20 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from orchestrator import estimates, storage
-from orchestrator.assessment import in_scope, validation_figures
+from orchestrator import storage
 from orchestrator.config.recipe import Recipe
 from orchestrator.data.writing import read_label_names
-from orchestrator.dispatch import Store
 from orchestrator.engines import open_engine
 from orchestrator.engines.base import Engine
 from orchestrator.engines.resources import Resources
 from orchestrator.features.cache import cache_folder
-from orchestrator.fitted import Fitted
-from orchestrator.fitting import fit_model
 from orchestrator.methods.partitions import choose_labels
 from orchestrator.methods.planning import make_learner
-from orchestrator.problem import Problem, read_problem
+from orchestrator.pipeline import estimates
+from orchestrator.pipeline.assessment import in_scope, validation_figures
+from orchestrator.pipeline.dispatch import Store
+from orchestrator.pipeline.fitted import Fitted
+from orchestrator.pipeline.fitting import fit_model
+from orchestrator.pipeline.problem import Problem, read_problem
 from orchestrator.report import REPORT
 from orchestrator.report.run_page import render_run
 from orchestrator.runs.folder import claim

@@ -17,8 +17,8 @@ from orchestrator.config.recipe import Recipe
 from orchestrator.engines import open_engine
 from orchestrator.engines.resources import Resources
 from orchestrator.estimators.labels import Coding
-from orchestrator.fitting import fit_model
-from orchestrator.splitting import join_groups, repeated_rows
+from orchestrator.pipeline.fitting import fit_model
+from orchestrator.pipeline.splitting import join_groups, repeated_rows
 from workers.errors import UserError
 from workers.features import Features, Matrix
 from workers.units import SCORING_ROWS

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from orchestrator.features.weights import Pretrained
-from orchestrator.problem import Problem
-from orchestrator.splitting import (
+from orchestrator.pipeline.problem import Problem
+from orchestrator.pipeline.splitting import (
     FEWEST_GROUPS,
     MOST_SCORED_CELLS,
     MOST_SCORED_ROWS,

@@ -26,8 +26,8 @@ from orchestrator.finetuning.folder import SEEN_DIGESTS, SEEN_GROUPS, BackboneFo
 from orchestrator.finetuning.options import FinetuneOptions
 from orchestrator.finetuning.roles import Roles, assign_roles
 from orchestrator.fingerprint import fingerprint
-from orchestrator.fitting import Judge
-from orchestrator.problem import Problem, read_problem
+from orchestrator.pipeline.fitting import Judge
+from orchestrator.pipeline.problem import Problem, read_problem
 from orchestrator.settings import split_options
 from workers.errors import UserError
 from workers.features import Features

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from orchestrator.config.loading import to_yaml, vary
-from orchestrator.fitting import describe
-from orchestrator.problem import Problem
+from orchestrator.pipeline.fitting import describe
+from orchestrator.pipeline.problem import Problem
 from orchestrator.report import outcomes, training_charts
 from orchestrator.report.charts import Axis, Chart, Series
 from orchestrator.report.page import Table, fraction, render

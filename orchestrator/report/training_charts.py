@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from orchestrator.fitted import Member
+from orchestrator.pipeline.fitted import Member
 from orchestrator.report.charts import Axis, Chart, Series, bar_chart
 from orchestrator.scoring.decisions import Rule
 

@@ -12,8 +12,8 @@ from orchestrator import storage
 from orchestrator.config.loading import to_yaml, vary
 from orchestrator.config.recipe import Recipe
 from orchestrator.data.table_encoder import TableEncoder
-from orchestrator.fitted import Fitted, Member
 from orchestrator.methods.planning import make_learner
+from orchestrator.pipeline.fitted import Fitted, Member
 from orchestrator.runs.folder import MANIFEST
 from orchestrator.runs.model_files import ModelFiles
 from orchestrator.runs.run import Run

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from orchestrator import storage
-from orchestrator.assessment import assess, in_scope
 from orchestrator.config.recipe import Recipe
 from orchestrator.data.dataset import Dataset
 from orchestrator.data.reading import from_memory, read_dataset, read_inputs
@@ -19,8 +18,9 @@ from orchestrator.engines import open_engine
 from orchestrator.engines.base import Engine
 from orchestrator.features.cache import cache_folder
 from orchestrator.features.image_check import usable_images
-from orchestrator.fitted import Fitted
-from orchestrator.inference import stream_scores, to_predictions
+from orchestrator.pipeline.assessment import assess, in_scope
+from orchestrator.pipeline.fitted import Fitted
+from orchestrator.pipeline.inference import stream_scores, to_predictions
 from orchestrator.predictions import Predictions
 from orchestrator.runs.model_files import ModelFiles
 from orchestrator.scoring.decisions import check_top_k

@@ -9,10 +9,10 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from orchestrator import progress
-from orchestrator.assessment import assess, in_scope
 from orchestrator.config.loading import vary
 from orchestrator.config.recipe import Recipe
 from orchestrator.engines.base import Engine
+from orchestrator.pipeline.assessment import assess, in_scope
 from orchestrator.sweeps.bench import Bench
 from orchestrator.training import fit_problem
 from workers.errors import UserError

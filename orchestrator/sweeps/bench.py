@@ -9,9 +9,9 @@ import numpy as np
 from orchestrator.config.recipe import ImageFeatures, Recipe
 from orchestrator.data.dataset import Dataset
 from orchestrator.engines.base import Engine
-from orchestrator.fitting import choose_split
-from orchestrator.problem import Problem, _familiar
-from orchestrator.splitting import FEWEST_GROUPS
+from orchestrator.pipeline.fitting import choose_split
+from orchestrator.pipeline.problem import Problem, familiar_rows
+from orchestrator.pipeline.splitting import FEWEST_GROUPS
 from orchestrator.training import learned_targets
 from workers.errors import UserError
 from workers.features import Features
@@ -51,7 +51,7 @@ def common_split(problem: Problem, recipes: Sequence[Recipe]) -> Split:
     """As many folds as the dearest of `recipes` can afford."""
     targets = learned_targets(problem, recipes[0])
     # A row that tuned any trial's backbone is held out for none.
-    seen = [_familiar(problem, one) for one in {one.features: one for one in recipes}.values()]
+    seen = [familiar_rows(problem, one) for one in {one.features: one for one in recipes}.values()]
     masks = [mask for mask in seen if mask is not None]
     familiar = np.logical_or.reduce(masks) if masks else None
     split = choose_split(list(recipes), targets, problem.groups, True, problem.valid, familiar)

@@ -17,7 +17,7 @@ from orchestrator.engines.base import Engine
 from orchestrator.features.cache import cache_folder
 from orchestrator.fingerprint import fingerprint
 from orchestrator.methods.planning import make_learner
-from orchestrator.problem import Problem, read_problem
+from orchestrator.pipeline.problem import Problem, read_problem
 from orchestrator.report import REPORT
 from orchestrator.report.sweep_page import render_sweep
 from orchestrator.runs.folder import claim, exclusive

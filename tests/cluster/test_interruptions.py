@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 from pyarrow import fs
 
-from orchestrator import dispatch, load, storage, train
+from orchestrator import load, storage, train
 from orchestrator.engines.local import LocalEngine
 from orchestrator.features import featurizer
+from orchestrator.pipeline import dispatch
 from orchestrator.runs import archives
 from orchestrator.runs.model_files import ModelFiles
 from tests.cluster.conftest import wait_until

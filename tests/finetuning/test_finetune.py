@@ -54,7 +54,9 @@ def test_only_the_last_blocks_change(pictures, small, tmp_path):
 
 def test_the_best_epoch_is_kept(pictures, small, tmp_path, monkeypatch):
     values, states = iter([0.1, 0.2, 0.9, 0.3, 0.4]), []
-    monkeypatch.setattr("orchestrator.fitting.Judge.value", lambda self, scores: next(values))
+    monkeypatch.setattr(
+        "orchestrator.pipeline.fitting.Judge.value", lambda self, scores: next(values)
+    )
     watch_checkpoints(monkeypatch, states.append)
     assert finetune(pictures, tmp_path / "net", epochs=4, **small)["best_epoch"] == 2
     for key in ("layer4.0.conv1.weight", "layer4.0.bn1.running_var"):
@@ -143,7 +145,9 @@ def test_bfloat16_follows_float32(pictures, small, tmp_path):
 
 def test_no_gain_is_said(pictures, small, tmp_path, monkeypatch, caplog):
     values = iter([0.9, 0.1])
-    monkeypatch.setattr("orchestrator.fitting.Judge.value", lambda self, scores: next(values))
+    monkeypatch.setattr(
+        "orchestrator.pipeline.fitting.Judge.value", lambda self, scores: next(values)
+    )
     monkeypatch.setattr(logging.getLogger("orchestrator"), "propagate", True)
     finetune(pictures, tmp_path / "net", epochs=1, **small)
     assert "No epoch beat the head alone" in caplog.text

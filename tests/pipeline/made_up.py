@@ -6,7 +6,7 @@ import numpy as np
 
 from orchestrator.config.loading import load_recipe
 from orchestrator.engines.local import LocalEngine
-from orchestrator.fitting import fit_model
+from orchestrator.pipeline.fitting import fit_model
 from workers.features import Features
 from workers.targets import Targets
 

@@ -6,7 +6,7 @@ import pytest
 from orchestrator.config.recipe import Clusters, Labels
 from orchestrator.methods.merging import merge_scores
 from orchestrator.methods.partitions import choose_labels, partition
-from orchestrator.splitting import join_groups, make_split
+from orchestrator.pipeline.splitting import join_groups, make_split
 from tests.pipeline.made_up import as_tags, tagged
 from workers.targets import Schema
 

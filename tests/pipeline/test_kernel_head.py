@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import StandardScaler, normalize
 
 from orchestrator.engines.local import LocalEngine
-from orchestrator.splitting import make_split
+from orchestrator.pipeline.splitting import make_split
 from tests.pipeline.made_up import as_tags, fit, tagged
 from workers.features import Features
 from workers.heads.kernel import KernelHead

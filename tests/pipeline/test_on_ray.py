@@ -8,8 +8,8 @@ import pytest
 
 from orchestrator import UserError, train
 from orchestrator.config.recipe import Recipe
-from orchestrator.fitting import fit_model
 from orchestrator.methods import planning
+from orchestrator.pipeline.fitting import fit_model
 from tests.pipeline.made_up import as_tags, tagged
 from workers.features import Features
 from workers.units import Learner, Model

@@ -7,7 +7,7 @@ import numpy as np
 
 from orchestrator.config.recipe import Recipe
 from orchestrator.data.alignment import align_targets
-from orchestrator.fitted import Fitted
+from orchestrator.pipeline.fitted import Fitted
 from orchestrator.scoring.counts import known_targets
 from orchestrator.scoring.decisions import tune_rule
 from orchestrator.scoring.metrics import Block, Evaluation, evaluate

@@ -9,9 +9,9 @@ import numpy as np
 from orchestrator import progress, storage
 from orchestrator.engines.base import Engine
 from orchestrator.fingerprint import fingerprint
-from orchestrator.fitted import Member
 from orchestrator.methods.merging import merge_scores
 from orchestrator.methods.plan import Plan
+from orchestrator.pipeline.fitted import Member
 from workers.targets import Schema
 from workers.units import Learner, Model, Shared, UnitResult, fit_units, prepare_units
 

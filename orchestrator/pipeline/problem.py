@@ -17,8 +17,8 @@ from orchestrator.data.options import DataOptions
 from orchestrator.data.reading import read_dataset
 from orchestrator.data.table_encoder import TableEncoder
 from orchestrator.features.image_check import usable_images
+from orchestrator.pipeline.splitting import FEWEST_GROUPS, join_groups, repeated_rows
 from orchestrator.scoring.counts import known_targets
-from orchestrator.splitting import FEWEST_GROUPS, join_groups, repeated_rows
 from workers.errors import UserError
 from workers.features import Matrix, stack
 from workers.targets import Targets
@@ -96,7 +96,7 @@ def _read(
         for file, (rows, _) in zip(files, checked, strict=True)
     ]
     problem = assemble(usable, [digests for _, digests in checked])
-    return replace(problem, data=data, skipped=skipped, familiar=_familiar(problem, recipe))
+    return replace(problem, data=data, skipped=skipped, familiar=familiar_rows(problem, recipe))
 
 
 def assemble(files: list[Dataset], digests: list[list[str]]) -> Problem:
@@ -159,7 +159,7 @@ def _apart(train: Dataset, valid: Dataset, own: list[str], theirs: list[str]) ->
     return np.flatnonzero(~shared)
 
 
-def _familiar(problem: Problem, recipe: Recipe) -> np.ndarray | None:
+def familiar_rows(problem: Problem, recipe: Recipe) -> np.ndarray | None:
     """A backbone's scores for the rows that tuned it are too sure to set thresholds or report."""
     settings = recipe.features
     tuned = [name for name in settings.backbone if settings.weights or storage.is_folder(name)]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from orchestrator.engines.base import Engine
-from orchestrator.fitted import Fitted
+from orchestrator.pipeline.fitted import Fitted
 from orchestrator.predictions import Predictions
 from workers.features import Features, Matrix
 from workers.units import SCORING_ROWS

@@ -9,15 +9,15 @@ import numpy as np
 from orchestrator.config.effect import unused_keys
 from orchestrator.config.loading import vary
 from orchestrator.config.recipe import Recipe
-from orchestrator.dispatch import Store, run_plan
 from orchestrator.engines.base import Engine
 from orchestrator.fingerprint import fingerprint
-from orchestrator.fitted import Fitted, HeldOut, Member
 from orchestrator.methods import planning
+from orchestrator.pipeline.dispatch import Store, run_plan
+from orchestrator.pipeline.fitted import Fitted, HeldOut, Member
+from orchestrator.pipeline.splitting import FEWEST_GROUPS, make_split
 from orchestrator.scoring.counts import DECISION_METRICS, Counts
 from orchestrator.scoring.decisions import Rule, tune_rule
 from orchestrator.scoring.metrics import evaluate
-from orchestrator.splitting import FEWEST_GROUPS, make_split
 from workers.features import Features
 from workers.targets import Targets
 from workers.units import Split, TrainingData

@@ -1,0 +1,1 @@
+"""From a read problem to a fitted model and its scores, for every method."""
