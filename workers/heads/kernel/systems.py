@@ -150,7 +150,7 @@ class LandmarkSystem:
             white = kernel(space, gamma, block, device)
             if whitener is not None:
                 white = torch.linalg.solve_triangular(whitener.mT, white, upper=True, left=False)
-            keep = np.isin(rows, kept_rows)
+            keep = np.flatnonzero(np.isin(rows, kept_rows))
             kept[np.searchsorted(kept_rows, rows[keep])] = white[keep]
             white, rows = white[split.trainable[rows]], rows[split.trainable[rows]]
             _add_upper_gram(gram, white, 1)
