@@ -19,8 +19,8 @@ class OutOfMemory(UserError):
 
 def run_task(function: Callable[..., Any], threads: int, device: str, *arguments: Any) -> Any:
     """Call `function` as every engine does, so that all of them compute the same numbers."""
-    if "torch" in sys.modules:  # table models may never need it
-        torch = sys.modules["torch"]
+    torch = sys.modules.get("torch")  # table models may never need it
+    if torch:
         torch.set_num_threads(threads)
         torch.set_flush_denormal(True)
     try:
@@ -28,6 +28,9 @@ def run_task(function: Callable[..., Any], threads: int, device: str, *arguments
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
+    finally:
+        if torch:  # this may be the thread of a user's own program
+            torch.set_flush_denormal(False)
     # Raised out here, so that no traceback keeps the failed task's tensors alive.
     raise OutOfMemory(f"A task ran out of memory on the {device} device. {LESS_MEMORY}")
 

@@ -33,6 +33,11 @@ def command(tmp_path, *settings):
     ]
 
 
+def heed_ctrl_c():
+    """A shell's background job ignores it, and so would its children."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def is_loopback(address):
     parsed = ipaddress.ip_address(address)
     return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
@@ -57,7 +62,7 @@ def test_it_binds_and_connects_to_loopback_only_and_leaves_the_home_folder_alone
 def test_it_listens_on_loopback_and_ctrl_c_leaves_no_process(tmp_path):
     endless = command(tmp_path, "head.kind=dense", "head.epochs=1000000", "head.patience=1000000")
     with subprocess.Popen(
-        endless, stderr=subprocess.PIPE, text=True, start_new_session=True
+        endless, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=heed_ctrl_c
     ) as run:
         try:
             assert any(line.startswith("Shared preparation") for line in run.stderr)
@@ -71,7 +76,10 @@ def test_it_listens_on_loopback_and_ctrl_c_leaves_no_process(tmp_path):
                     }
         finally:
             os.killpg(run.pid, signal.SIGINT)  # as a terminal does
-        said = run.stderr.read()
+        try:
+            _, said = run.communicate(timeout=60)
+        finally:
+            run.terminate()
     assert listening and all(map(is_loopback, listening)), listening
     assert run.returncode == 130 and "Traceback" not in said, said
     _, left = psutil.wait_procs(started, timeout=10)
