@@ -8,11 +8,15 @@ import numpy as np
 import torch
 from scipy import optimize, special
 from torch import Tensor
+from torch.nn import functional
 
 SAMPLE_CELLS = 100_000
 # With no held-out rows to learn from, a value of one half is a probability of one half.
 UNINFORMED = np.array([-4.0, 0.0, 0.0, 0.0, 8.0, 8.0])
 PULL = 0.02
+# A row's own label lowers its held-out value a little. A falling curve could read that back.
+LOWEST = np.array([-np.inf, -np.inf, 0, 0, 0.01, 0.01])
+MOST_STEPS = 50
 
 
 def frequency_terms(counts: np.ndarray, known_rows: np.ndarray, rows: int) -> np.ndarray:
@@ -48,14 +52,30 @@ def fit_curve(
     value, (odds, common) = values[rows, outputs], terms[:, outputs]
     stretched = _stretched(torch.from_numpy(value)).numpy()
     slopes = [term * share for term in (stretched, value) for share in (common, 1 - common)]
-    design = np.stack([np.ones_like(value), odds, *slopes], 1).astype(np.float64)
-    weight, hit = 1 / chance[rows, outputs], truth[rows, outputs]
+    design = np.stack([np.ones_like(value), odds, *slopes]).astype(np.float64)
+    weight, hit = 1 / chance[rows, outputs].astype(np.float64), truth[rows, outputs]
+    return _newton(*map(torch.from_numpy, (design, weight, hit.astype(np.float64))))
 
-    def loss(curve: np.ndarray) -> tuple[float, np.ndarray]:
-        logits, away = design @ curve, curve - UNINFORMED
-        total = weight @ (np.logaddexp(0, logits) - hit * logits) + PULL * away @ away
-        return total, design.T @ (weight * (special.expit(logits) - hit)) + 2 * PULL * away
 
-    # A row's own label lowers its held-out value a little. A falling curve could read that back.
-    rising = [(None, None)] * 2 + [(0, None)] * 2 + [(0.01, None)] * 2
-    return np.asarray(optimize.minimize(loss, UNINFORMED, jac=True, bounds=rising).x)
+def _newton(design: Tensor, weight: Tensor, hit: Tensor) -> np.ndarray:
+    """Weighted logistic regression on (6, cells) terms, pulled towards UNINFORMED."""
+
+    def loss(curve: np.ndarray) -> float:
+        logits, away = torch.from_numpy(curve) @ design, curve - UNINFORMED
+        return float(weight @ (functional.softplus(logits) - hit * logits)) + PULL * away @ away
+
+    curve, lowest = UNINFORMED, loss(UNINFORMED)
+    for _ in range(MOST_STEPS):
+        said = (torch.from_numpy(curve) @ design).sigmoid_()
+        slope = (design @ (weight * (said - hit))).numpy() + 2 * PULL * (curve - UNINFORMED)
+        bend = ((design * (weight * said * (1 - said))) @ design.T).numpy() + 2 * PULL * np.eye(6)
+        # The lowest point of the local parabola that keeps within the bounds.
+        root = np.linalg.cholesky(bend)
+        problem = (root.T, -np.linalg.solve(root, slope), (LOWEST - curve, np.inf))
+        step = optimize.lsq_linear(*problem, method="bvls").x
+        if -slope @ step < 1e-7 * lowest:
+            break
+        while (lower := loss(curve + step)) > lowest:
+            step /= 2
+        curve, lowest = curve + step, lower
+    return curve

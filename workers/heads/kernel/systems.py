@@ -15,6 +15,7 @@ from workers.units import Split, TrainingData
 
 PASS_ROWS = 2048
 GRAM_BANDS = 8
+SPARSE_SHARE = 0.05  # of cells that are not zero, below which a sparse product is the quicker
 JITTER = 1e-4  # lets landmarks be alike
 IMPUTATION_STEPS = 200
 
@@ -196,6 +197,9 @@ class LandmarkSystem:
 
 def _add_upper_gram(gram: Tensor, rows: Tensor, sign: int) -> None:
     """Half the work of a full product. `factorize` reads only the upper triangle."""
+    if rows.is_cpu and rows[:64].count_nonzero() < SPARSE_SHARE * rows[:64].numel():
+        gram.addmm_(rows.to_sparse_csr().t(), rows, alpha=sign)
+        return
     step = -(-len(gram) // GRAM_BANDS)
     for start in range(0, len(gram), step):
         band = gram[start : start + step, start:]
