@@ -60,3 +60,13 @@ def fastest_precision(device: str) -> str:
     # Without these instructions bfloat16 is emulated, and slower than float32.
     native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return "bfloat16" if native else "float32"
+
+
+def integers_are_fastest(device: str) -> bool:
+    """With VNNI they are. Without it they lose to Winograd's float32, and AMX favours bfloat16."""
+    if device != "cpu":
+        return False
+    import torch
+
+    has = torch.cpu.get_capabilities().get
+    return bool(has("avx512_vnni") or has("avx_vnni")) and not has("amx_tile")

@@ -38,7 +38,7 @@ class ImageFeatures(Section):
     weights: str | None = None  # a local file in place of the hub's
     size: Annotated[int, Field(ge=32, le=2048)] | None = None  # None: the backbone's own
     fit: Literal["auto", "shrink", "scale", "pad"] = "auto"
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16", "float16", "int8"] = "auto"
 
     @field_validator("backbone", mode="before")
     @classmethod

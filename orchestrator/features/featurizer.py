@@ -14,7 +14,7 @@ from orchestrator.features.image_check import content_digest, reading_threads, s
 from orchestrator.features.weights import Pretrained, load_pretrained
 from workers.errors import UserError
 from workers.features import Features
-from workers.runtime import fastest_precision
+from workers.runtime import fastest_precision, integers_are_fastest
 from workers.vision.decoding import DECODER_VERSION
 from workers.vision.extraction import FEATURE_VERSION, Extractor, extract
 
@@ -24,6 +24,8 @@ VECTORS = 0
 SHARD_PIXELS = {"cpu": 64 * 224**2, "cuda": 512 * 224**2}
 SHARD_FILE_BYTES = 2**27
 CORE_SECONDS_A_PIXEL = 0.15 / 224**2
+# The weights whose accuracy in int8 has been measured; see docs/benchmarks.md.
+SAFE_IN_INT8 = "vgg16.tv_in1k"
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,11 @@ class Featurizer:
         return self._shelves.setdefault((extractor, block), shelf)
 
     def _extractor(self, backbone: Pretrained, device: str) -> Extractor:
-        precision = fastest_precision(device) if self.precision == "auto" else self.precision
+        precision = self.precision
+        if precision == "auto":
+            known = backbone.from_hub and backbone.name == SAFE_IN_INT8
+            integers = known and integers_are_fastest(device)
+            precision = "int8" if integers else fastest_precision(device)
         return Extractor(backbone.name, backbone.digest, backbone.preprocessing, precision)
 
     def seconds(self, images: Images, block: int) -> float:
@@ -82,7 +88,8 @@ class Featurizer:
         blocks: Sequence[int],
         engine: Engine,
     ) -> list[Assembly]:
-        extractor = self._extractor(backbone, engine.device)
+        device = "cpu" if self.precision == "int8" else engine.device
+        extractor = self._extractor(backbone, device)
         shelves = [self._shelf(extractor, block) for block in blocks]
         assemblies = [Assembly(images.digests) for _ in blocks]
         for shelf, assembly in zip(shelves, assemblies, strict=True):
@@ -92,16 +99,16 @@ class Featurizer:
         new = [digest for digest in paths if any(digest in one.missing for one in assemblies)]
         log.info(
             "%s in %s on %s: %d images to compute, %d cached.",
-            *(backbone.name, extractor.precision, engine.device, len(new), len(paths) - len(new)),
+            *(backbone.name, extractor.precision, device, len(new), len(paths) - len(new)),
         )
         if not new:
             return assemblies
-        size = max(1, SHARD_PIXELS[engine.device] // backbone.preprocessing.size**2)
+        size = max(1, SHARD_PIXELS[device] // backbone.preprocessing.size**2)
         shards = list(into_shards(new, sizes([paths[digest] for digest in new]), size))
         weights = engine.share_once(backbone, backbone.weights)
         calls = ((extractor, weights, read_checked(shard, paths), blocks) for shard in shards)
         with progress.track("Features", len(new)) as advance:
-            for index, results in engine.map(extract, calls, len(shards), gpu=True):
+            for index, results in engine.map(extract, calls, len(shards), gpu=device != "cpu"):
                 for shelf, assembly, result in zip(shelves, assemblies, results, strict=True):
                     shard = Shard(shards[index], result.values, result.parts)
                     if shelf and any(digest in assembly.missing for digest in shard.digests):

@@ -60,6 +60,8 @@ def load_pretrained(name: str, settings: ImageFeatures) -> Pretrained:
     config = _config(name)
     if "." not in name and config.tag:
         name = f"{name}.{config.tag}"
+    if settings.precision == "int8" and not is_vgg(name):
+        raise UserError(f"features.precision: int8 is for VGG only; write auto for {name}.")
     preprocessing = _preprocessing(name, config, settings)
     arrays = tuned.arrays if tuned else read_weights(name, settings.weights)
     weights = {key: array for key, array in arrays.items() if not key.startswith(".")}

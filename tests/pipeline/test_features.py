@@ -69,6 +69,15 @@ def test_vectors_equal_torchvisions_at_five_depths(photos, vgg_weights, precisio
         assert_close(vector**2, np.concatenate([stage.mean((1, 2)) for stage in stages]), tolerance)
 
 
+def test_int8_vectors_are_near_torchvisions_at_each_depth(pictures, vgg_weights):
+    path = str(pictures.with_suffix("") / "0.png")
+    [found] = featurize([path], {"features.weights": vgg_weights, "features.precision": "int8"})
+    stages, _ = torchvision_stages(vgg_weights, Image.open(path))
+    for vector, stage in zip(np.split(found, [64, 192, 448, 960]), stages, strict=True):
+        expected = stage.mean((1, 2))
+        assert np.linalg.norm(vector**2 - expected) < 0.05 * np.linalg.norm(expected)
+
+
 def test_the_papers_maps_equal_torchvisions_on_a_black_square(photos, vgg_weights):
     settings = {"weights": vgg_weights, "size": 96, "fit": "pad", "precision": "float32"}
     [found] = featurize(photos[:1], {"features": settings, "head.kind": "conv"})
@@ -110,6 +119,7 @@ def test_a_shared_cache_gives_what_an_uncached_run_does_whatever_key_changes(
         {"features.size": 96, "features.fit": "scale"},
         {"features.size": 96},
         {"features.precision": "bfloat16"},
+        {"features.precision": "int8"},
         {"features.weights": other},
         maps,
         maps | {"pooling.window": 12},

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from workers.errors import UserError
 from workers.finetuning.pictures import by_shape
-from workers.vision.backbones import DEPTHS, is_vgg, load_weights, takes_any_patch_grid
+from workers.vision import vgg
+from workers.vision.backbones import is_vgg, load_network, timm_depths
 from workers.vision.preprocessing import Preprocessing
 
 ROOT_FLOOR = 0.01
@@ -60,7 +61,7 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.name, self.precision = name, torch.float32
-        self.body: Any = _body(name, weights)
+        self.body = load_network(name, weights)
         self.mean, self.std = (
             nn.Buffer(255 * torch.tensor(values).view(1, 3, 1, 1))
             for values in (preprocessing.mean, preprocessing.std)
@@ -138,40 +139,18 @@ class Network(nn.Module):
 
     def _depths(self, images: Tensor) -> list[Tensor]:
         """The vectors that `train` reads, in a form that can be differentiated."""
-        body = self.body
-        if is_vgg(self.name):
-            stages, maps = [], images
-            for layer in body.features:
-                if isinstance(layer, nn.MaxPool2d):
-                    stages.append(maps)
-                maps = layer(maps)
-        elif not hasattr(body, "forward_intermediates"):
-            return [body.forward_head(body.forward_features(images), pre_logits=True).float()]
-        elif (prefix := getattr(body, "num_prefix_tokens", None)) is not None:
-            last, (maps,) = body.forward_intermediates(images, indices=1, norm=True)
-            class_token = [last[:, 0].float()] if prefix else []
-            return [*class_token, maps.mean((2, 3), dtype=torch.float32)]
-        else:
-            depths = min(DEPTHS, len(body.feature_info))
-            stages = body.forward_intermediates(images, indices=depths, norm=True)[1]
-        means = [maps.mean((2, 3), dtype=torch.float32) for maps in stages]
-        # A signed root, but for its infinite slope at zero.
-        return [mean * (mean.abs() + ROOT_FLOOR).rsqrt() for mean in means]
+        if not is_vgg(self.name):
+            return timm_depths(self.body, images, _smooth_root)[0]
+        stages = map(vgg.plain_stage, vgg.convolutions_by_stage(self.body.features))
+        return [_smooth_root(means) for means in vgg.through(stages, images)[0]]
 
     def forward(self, pictures: Sequence[np.ndarray], dropout: np.ndarray | None = None) -> Tensor:
         return self.head(self.vectors(pictures), dropout)
 
 
-def _body(name: str, weights: Mapping[str, np.ndarray]) -> nn.Module:
-    if is_vgg(name):
-        with torch.device("meta"):
-            body: Any = timm.create_model(name)
-        body.pre_logits = body.head = nn.Identity()  # features never use the dense layers
-    else:
-        options: dict[str, Any] = {"dynamic_img_size": True} if takes_any_patch_grid(name) else {}
-        body = timm.create_model(name, num_classes=0, **options)
-    load_weights(body, {key: torch.tensor(array) for key, array in weights.items()}, name)
-    return body.to(memory_format=torch.channels_last)
+def _smooth_root(means: Tensor) -> Tensor:
+    """A signed root, but for its infinite slope at zero."""
+    return means * (means.abs() + ROOT_FLOOR).rsqrt()
 
 
 def _blocks(body: Any) -> list[list[str]]:

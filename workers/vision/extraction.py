@@ -75,11 +75,15 @@ def _extract(
         for values in (preprocessing.mean, preprocessing.std)
     )
     order: list[int] = []
+    vectors: list[Tensor]
     found: list[list[Tensor]] = [[] for _ in blocks]
     with ThreadPoolExecutor(DECODING_THREADS[device]) as decoders, torch.inference_mode():
         for rows, pixels in _batches(decoders.map(preprocessing.pixels, images), batch_pixels):
             inputs = (torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2) - mean) / std
-            vectors, maps = backbone(inputs)
+            if preprocessing.fit == "pad" and all(blocks):
+                vectors, maps = [], backbone.maps_on_black(inputs, -mean / std)
+            else:
+                vectors, maps = backbone(inputs)
             order += rows
             for block, batches in zip(blocks, found, strict=True):
                 if block:
