@@ -1,29 +1,42 @@
-"""VGG16 features, from JPEG files to arrays, beside a plain float32 torchvision loop.
+"""VGG16 features, from JPEG files to arrays, beside torchvision, ONNX Runtime and OpenVINO.
 
 python -m benchmarks.features
 
-Both sides use every core, the same weights and 224 px, and are warmed up first. Ours includes
-checking and hashing each file, and has no cache.
+All sides use every core, the same weights and 224 px, and are warmed up first. The two runtimes
+have their default settings, and a thread a core to decode for them. Ours includes checking and
+hashing each file, and has no cache. It needs the `peers` extra.
 """
 
+import functools
+import io
+import os
+import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
 import torchvision
 from PIL import Image
+from torch import nn
 from torchvision import transforms
 
 from orchestrator.config.recipe import ImageFeatures
 from orchestrator.engines.local import LocalEngine
 from orchestrator.features.featurizer import VECTORS, Featurizer, Images
 from orchestrator.features.image_check import check_images
+from orchestrator.features.weights import Pretrained, load_pretrained
 
-# Square, so that both sides give the network the same pixels. Side, images for us, for the loop.
-CASES = {"224 px": (224, 128, 48), "12 megapixels": (3464, 128, 24)}
+Work = Callable[[list[str]], object]
+# Square, so that all sides give the network the same pixels.
+SIDES = {"224 px": 224, "12 megapixels": 3464}
+BATCH = 16
+COLOURS = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+PREPARE = transforms.Compose([transforms.Resize((224, 224)), transforms.ToTensor(), COLOURS])
 
 
 def write_photos(folder: Path, side: int, count: int) -> list[str]:
@@ -35,36 +48,68 @@ def write_photos(folder: Path, side: int, count: int) -> list[str]:
     return [str(folder / f"{number}.jpg") for number in range(count)]
 
 
-def rate(work: Callable[[list[str]], object], paths: list[str]) -> float:
-    work(paths[:2])
+def rate(work: Work, paths: list[str]) -> float:
+    work(paths[:BATCH])
     start = time.perf_counter()
     work(paths)
     return len(paths) / (time.perf_counter() - start)
 
 
-def main() -> None:
-    featurizer, engine = Featurizer.load(ImageFeatures(), None), LocalEngine()
-    layers = torchvision.models.vgg16().features.eval()
-    weights = featurizer.backbones[0].weights.items()
+def torchvision_network(backbone: Pretrained) -> nn.Module:
+    layers = torchvision.models.vgg16().features
+    weights = backbone.weights.items()
     layers.load_state_dict({key.removeprefix("features."): torch.tensor(w) for key, w in weights})
-    layers.to(engine.device)
-    colours = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-    prepare = transforms.Compose([transforms.Resize((224, 224)), transforms.ToTensor(), colours])
+    return nn.Sequential(layers, nn.AdaptiveAvgPool2d(1)).eval().requires_grad_(False)
 
-    @torch.no_grad()
-    def plain(paths: list[str]) -> None:
-        for start in range(0, len(paths), 16):
-            batch = [prepare(Image.open(path).convert("RGB")) for path in paths[start : start + 16]]
-            layers(torch.stack(batch).to(engine.device)).mean((2, 3)).cpu()
 
-    def ours(paths: list[str]) -> None:
-        featurizer.featurize(Images(paths, check_images(paths).digests), [VECTORS], engine)
+def loop(network: Callable[[torch.Tensor], object], each: Callable = map) -> Work:
+    def work(paths: list[str]) -> None:
+        for start in range(0, len(paths), BATCH):
+            batch = paths[start : start + BATCH]
+            network(torch.stack(list(each(lambda p: PREPARE(Image.open(p).convert("RGB")), batch))))
 
-    for name, (side, count, fewer) in CASES.items():
+    return work
+
+
+def labelfleet(backbone: Pretrained, precision: str, engine: LocalEngine) -> Work:
+    featurizer = Featurizer([backbone], precision, None)
+    return lambda paths: featurizer.featurize(
+        Images(paths, check_images(paths).digests), [VECTORS], engine
+    )
+
+
+def runtimes(network: nn.Module) -> dict[str, Work]:
+    # Both would report their use to their makers.
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    sys.modules["openvino_telemetry"] = None
+    import onnxruntime
+    import openvino
+
+    file, example = io.BytesIO(), torch.zeros(BATCH, 3, 224, 224)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        torch.onnx.export(network, (example,), file, input_names=["images"], dynamo=False)
+    session, core = onnxruntime.InferenceSession(file.getvalue()), openvino.Core()
+    compiled = core.compile_model(core.read_model(file.getvalue()), "CPU")
+    threaded = functools.partial(loop, each=ThreadPoolExecutor(os.cpu_count()).map)
+    return {
+        "ONNX Runtime": threaded(lambda images: session.run(None, {"images": images.numpy()})),
+        "OpenVINO": threaded(lambda images: compiled(images.numpy())),
+    }
+
+
+def main() -> None:
+    backbone, engine = load_pretrained("vgg16.tv_in1k", ImageFeatures()), LocalEngine(0)
+    network = torchvision_network(backbone)
+    peers = {"plain loop": loop(network), **runtimes(network)}
+    for case, side in SIDES.items():
         with tempfile.TemporaryDirectory() as folder:
-            paths = write_photos(Path(folder), side, count)
-            theirs, own = rate(plain, paths[:fewer]), rate(ours, paths)
-        print(f"{name}: plain {theirs:.1f}, labelfleet {own:.1f} images/s: {own / theirs:.2f}x")
+            paths = write_photos(Path(folder), side, 128 * engine.cores)
+            theirs = {name: rate(work, paths[: 4 * BATCH]) for name, work in peers.items()}
+            print(f"{case}, images/s:", *(f"{name} {one:.1f};" for name, one in theirs.items()))
+            for precision in ("auto", "int8"):
+                own = rate(labelfleet(backbone, precision, engine), paths)
+                ratios = (f"{own / one:.2f}x {name};" for name, one in theirs.items())
+                print(f"  labelfleet, {precision}: {own:.1f};", *ratios, flush=True)
 
 
 if __name__ == "__main__":

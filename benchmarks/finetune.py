@@ -22,20 +22,23 @@ from torchvision import transforms
 
 from orchestrator import train
 from orchestrator.config.recipe import ImageFeatures
+from orchestrator.data.alignment import align_targets
 from orchestrator.data.options import DataOptions
 from orchestrator.data.reading import read_dataset
 from orchestrator.features.weights import load_pretrained
 from orchestrator.finetuning.tuning import finetune
+from orchestrator.runs.run import Run
 from workers.features import Features
 from workers.finetuning.assignment import Assignment, Schedule
 from workers.finetuning.loop import Trainer
 from workers.finetuning.pictures import decode_shard
 from workers.finetuning.team import Team
-from workers.targets import Targets
+from workers.targets import UNKNOWN, Targets
 
 BACKBONE = "resnet18.a1_in1k"
 BATCH = 32
 TURNS = 3
+RESAMPLES = 1000
 
 
 def plain_epoch(
@@ -108,6 +111,7 @@ def accuracy(folder: Path, size: int, epochs: int, seed: int) -> dict[str, Any]:
         tuned = f"{scratch}/backbone"
         summary = finetune(data, tuned, backbone=BACKBONE, size=size, epochs=epochs, **common)
         results = {"history": summary["history"], "best_epoch": summary["best_epoch"]}
+        right = {}
         for name, backbone in {"frozen": BACKBONE, "tuned": tuned}.items():
             overrides = {"features.backbone": backbone, "features.size": size}
             run = train(data, f"{scratch}/{name}", overrides=overrides, **common)
@@ -117,7 +121,28 @@ def accuracy(folder: Path, size: int, epochs: int, seed: int) -> dict[str, Any]:
                 **{key: test.metrics[key] for key in ("hamming_score", "exact_match")},
                 "targets": {target: one["accuracy"] for target, one in test.details.items()},
             }
-    return results
+            right[name] = share_right(run, folder / "test.csv")
+    gains = right["tuned"] - right["frozen"]
+    resampled = np.random.default_rng(0).choice(gains, (RESAMPLES, len(gains))).mean(1)
+    return results | {"gain": gains.mean(), "interval": [*np.quantile(resampled, [0.025, 0.975])]}
+
+
+def share_right(run: Run, test: Path) -> np.ndarray:
+    """For each test row, the share of its known targets that the run gets right."""
+    truth = align_targets(read_dataset(test, layout=run.layout).targets, run.fitted.schema)
+    rows = zip(run.predict(test).labels, truth.codes(), strict=True)
+    return np.array(
+        [
+            np.mean(
+                [
+                    answer == classes[code]
+                    for answer, code, classes in zip(said, codes, truth.schema.classes, strict=True)
+                    if code != UNKNOWN
+                ]
+            )
+            for said, codes in rows
+        ]
+    )
 
 
 def main() -> None:

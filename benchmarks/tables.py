@@ -1,12 +1,17 @@
-"""The `fast` recipe, fit and top five in a warm process, beside scikit-learn's one-vs-rest.
+"""The `fast` recipe, fit and top five in a warm process, beside scikit-learn and napkinXC.
 
 python -m benchmarks.tables
+
+Each time is the median of three runs. It needs the `peers` extra.
 """
 
+import tempfile
 import time
 from typing import Any
 
 import numpy as np
+from napkinxc.models import PLT
+from scipy import sparse
 from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.preprocessing import normalize
@@ -25,12 +30,20 @@ from workers.targets import Targets
 
 def ours(x: Any, targets: Targets, new: Any) -> np.ndarray:
     fitted = fit_model(Features.of(x), targets, load_recipe("fast"), LocalEngine(), validate=False)
-    return fitted.scores(new)
+    return top_k(fitted.scores(new), 5)
 
 
 def one_vs_rest(x: Any, targets: Targets, new: Any) -> np.ndarray:
     model = OneVsRestClassifier(LogisticRegression(C=10, solver="liblinear"), n_jobs=-1)
-    return model.fit(normalize(x), targets.positives.astype(int)).decision_function(normalize(new))
+    model.fit(normalize(x), targets.positives.astype(int))
+    return top_k(model.decision_function(normalize(new)), 5)
+
+
+def napkinxc(x: Any, targets: Targets, new: Any) -> np.ndarray:
+    with tempfile.TemporaryDirectory() as folder:
+        model = PLT(folder, seed=0)  # it scales rows to unit length, and uses every core
+        model.fit(sparse.csr_matrix(x), sparse.csr_matrix(targets.positives, dtype=np.float32))
+        return np.array(model.predict(sparse.csr_matrix(new), top_k=5))
 
 
 def main() -> None:
@@ -40,16 +53,21 @@ def main() -> None:
         encoder = TableEncoder.fit(known.table)
         x, x_test = encoder.transform(known.table), encoder.transform(new.table)
         truth = align_targets(new.targets, known.targets.schema).positives.toarray()
-        seconds = []
-        for method in (one_vs_rest, ours):
-            common = np.argsort(-known.targets.counts())[:4]
-            method(x[:500], known.targets.take(slice(500)).select(common), x_test[:9])
-            start = time.perf_counter()
-            best = top_k(method(x, known.targets, x_test), 5)
-            seconds.append(time.perf_counter() - start)
+        seconds = {}
+        for method in (ours, one_vs_rest, napkinxc):
+            times = []
+            for _ in range(3):
+                start = time.perf_counter()
+                best = method(x, known.targets, x_test)
+                times.append(time.perf_counter() - start)
+            seconds[method] = np.median(times)
             hits = np.take_along_axis(truth, best, 1)
-            print(f"{name} {method.__name__}: {seconds[-1]:.1f} s, P@1 {hits[:, 0].mean():.4f}")
-        print(f"{name}: {seconds[0] / seconds[1]:.2f}x", flush=True)
+            print(
+                f"{name} {method.__name__}: {seconds[method]:.2f} s",
+                f"({seconds[method] / seconds[ours]:.1f}x ours),",
+                *(f"P@{k} {hits[:, :k].mean():.4f}" for k in (1, 3, 5)),
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
