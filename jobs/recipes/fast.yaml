@@ -4,4 +4,4 @@ features:
   backbone: resnet18.a1_in1k
 head:
   landmarks: 4096
-  linear: true
+  linear: wide

@@ -75,7 +75,7 @@ class Head(Section):
     landmarks: Annotated[int, Field(ge=16, le=16384)] = 8192
     gamma: Positive | None = None  # None: chosen on training rows
     ridge: Annotated[float, Field(ge=0.001)] | None = None  # likewise
-    linear: bool = False  # plain ridge regression, for sparse tables
+    linear: bool | Literal["wide"] = False  # plain ridge regression, for sparse tables
     blend: bool = False  # also fit a dense head, and mix it in if validation says so
     loss: Literal["bce", "hamming", "propensity", "weighted_bce", "asymmetric"] = "bce"
     hidden: Annotated[Count, Field(le=16384)] = 512

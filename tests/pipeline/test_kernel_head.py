@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from scipy import sparse
+import torch
+from scipy import optimize, sparse, special
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
@@ -10,7 +11,7 @@ from orchestrator.engines.local import LocalEngine
 from orchestrator.pipeline.splitting import make_split
 from tests.pipeline.made_up import as_tags, fit, tagged
 from workers.features import Features
-from workers.heads.kernel import KernelHead
+from workers.heads.kernel import KernelHead, calibration
 from workers.heads.kernel.space import kernel
 from workers.targets import Schema, Targets
 from workers.units import TrainingData
@@ -153,3 +154,36 @@ def test_the_linear_mode_is_ridge_regression_on_rows_of_unit_length():
     design = np.column_stack([normalize(x.toarray()), np.ones(150)])
     expected = Ridge(2, fit_intercept=False).fit(design, y).coef_.T
     assert model.members[0].models[0].arrays["coefficients"] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(("width", "same_as"), [(60, {"gamma": 1, "ridge": 1}), (1100, None)])
+def test_only_wide_tables_are_fitted_linearly_under_wide(width, same_as):
+    x, y = tagged(150, width=width)
+    x = sparse.csr_array((x > 1).astype(np.float32))
+    found, expected = (
+        fit(x, as_tags(y), {"head": head}).held_out.scores
+        for head in ({"linear": "wide"}, same_as or {"linear": True})
+    )
+    assert found == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("strength", [6, -3])
+def test_the_calibration_curve_is_the_optimum_that_scipy_finds(strength):
+    random = np.random.default_rng(0)
+    values = random.uniform(1, 2, (400, 6)).astype(np.float32)  # above 1, no cell is sampled out
+    terms = calibration.frequency_terms(np.array([3, 10, 30, 60, 120, 200]), np.full(6, 400), 400)
+    truth = random.random(values.shape) < special.expit(strength * (values - 1.5) + terms[0])
+
+    def loss(curve):
+        said = calibration.probabilities(
+            curve, *(torch.tensor(a).double() for a in (terms, values))
+        )
+        likelihood = np.where(truth, said, 1 - said).clip(1e-300)
+        pull = calibration.PULL * ((curve - calibration.UNINFORMED) ** 2).sum()
+        return pull - np.log(likelihood).sum()
+
+    found = calibration.fit_curve(values, truth, np.ones_like(truth), terms, seed=0)
+    bounds = optimize.Bounds(calibration.LOWEST, np.inf)
+    best = optimize.minimize(loss, np.full(6, 0.1), bounds=bounds, options={"ftol": 1e-14})
+    assert (found >= calibration.LOWEST - 1e-9).all()
+    assert loss(found) == pytest.approx(best.fun, abs=0.01)

@@ -1,6 +1,7 @@
 """The kernel head as a learner: one task factorizes, and each cluster's task solves its labels."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from scipy import sparse
@@ -17,6 +18,8 @@ from workers.units import Job, Learner, Model, Shared, TrainingData, UnitResult
 
 CALIBRATED_OUTPUTS = 512
 LINEAR_RIDGE = 2.0  # for rows of unit length
+# A linear model of fewer features has too few weights, and a small kernel is quick enough.
+WIDE_FROM, SMALL_KERNEL = 1024, 2048
 # Cells of the largest matrices that grow with the rows: coefficients, and rows kept whole.
 MOST_COEFFICIENTS = 2**27
 MOST_KEPT_CELLS = 2**28
@@ -27,17 +30,21 @@ class KernelHead(Learner):
     landmarks: int = 8192
     gamma: float | None = None
     ridge: float | None = None
-    linear: bool = False  # plain ridge regression, for a sparse table no wider than `landmarks`
+    # Plain ridge regression, for a sparse table no wider than `landmarks`.
+    linear: bool | Literal["wide"] = False
 
     @property
     def prepares(self) -> bool:
         return True
 
     def prepare(self, data: TrainingData, seed: int, device: str) -> Shared:
-        rows = np.flatnonzero(data.split.trainable)
+        width, is_sparse = data.features.row_shape[0], sparse.issparse(data.features.shard(0))
+        if self.linear == "wide" and is_sparse and width < WIDE_FROM:
+            settings = (min(self.landmarks, SMALL_KERNEL), self.gamma or 1.0, self.ridge or 1.0)
+            return KernelHead(*settings).prepare(data, seed, device)
+        rows, system = np.flatnonzero(data.split.trainable), None
         space = fit_space(data.features, rows, seed, device)
-        width, system = data.features.row_shape[0], None
-        if self.linear and sparse.issparse(data.features.shard(0)) and width <= self.landmarks:
+        if self.linear and is_sparse and width <= self.landmarks:
             gamma, ridge = 0.0, self.ridge or LINEAR_RIDGE
             landmarks = None
         else:
