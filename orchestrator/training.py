@@ -164,7 +164,8 @@ def finish_run(
     if featurizer is not None:
         from orchestrator.runs.backbones import remember_backbone
 
-        backbones = [remember_backbone(backbone, files) for backbone in featurizer.backbones]
+        used = featurizer.precisions_used
+        backbones = [remember_backbone(b, used[b.digest], files) for b in featurizer.backbones]
     layout = problem.data.layout
     run = Run(
         files.folder, recipe, fitted, problem.encoder, layout, backbones, label_names, summary

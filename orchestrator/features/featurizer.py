@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass
 
 from orchestrator import progress, storage
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 VECTORS = 0
 SHARD_PIXELS = {"cpu": 64 * 224**2, "cuda": 512 * 224**2}
 SHARD_FILE_BYTES = 2**27
-CORE_SECONDS_A_PIXEL = 0.15 / 224**2
+CORE_SECONDS_A_PIXEL = 0.135 / 224**2
 # The weights whose accuracy in int8 has been measured; see docs/benchmarks.md.
 SAFE_IN_INT8 = "vgg16.tv_in1k"
 
@@ -43,8 +43,17 @@ def stored_block(recipe: Recipe) -> int:
 
 
 class Featurizer:
-    def __init__(self, backbones: Sequence[Pretrained], precision: str, cache: str | None) -> None:
+    def __init__(
+        self,
+        backbones: Sequence[Pretrained],
+        precision: str,
+        cache: str | None,
+        trained_in_int8: Collection[str] | None = None,
+    ) -> None:
+        """For a finished run, `trained_in_int8` has the digests of the backbones that were."""
         self.backbones, self.precision, self.cache = backbones, precision, cache
+        self.trained_in_int8 = trained_in_int8
+        self.precisions_used: dict[str, str] = {}  # by digest
         self._shelves: dict[tuple[Extractor, int], Shelf] = {}
 
     @classmethod
@@ -62,10 +71,14 @@ class Featurizer:
     def _extractor(self, backbone: Pretrained, device: str) -> Extractor:
         precision = self.precision
         if precision == "auto":
-            known = backbone.from_hub and backbone.name == SAFE_IN_INT8
-            integers = known and integers_are_fastest(device)
-            precision = "int8" if integers else fastest_precision(device)
+            precision = "int8" if self._in_int8(backbone, device) else fastest_precision(device)
         return Extractor(backbone.name, backbone.digest, backbone.preprocessing, precision)
+
+    def _in_int8(self, backbone: Pretrained, device: str) -> bool:
+        # Flat backgrounds round one way in int8, so a model should stay with what it learned on.
+        if self.trained_in_int8 is not None:
+            return backbone.digest in self.trained_in_int8
+        return backbone.from_hub and backbone.name == SAFE_IN_INT8 and integers_are_fastest(device)
 
     def seconds(self, images: Images, block: int) -> float:
         """Roughly, what one core would need for the images that are not cached."""
@@ -88,8 +101,9 @@ class Featurizer:
         blocks: Sequence[int],
         engine: Engine,
     ) -> list[Assembly]:
-        device = "cpu" if self.precision == "int8" else engine.device
-        extractor = self._extractor(backbone, device)
+        extractor = self._extractor(backbone, engine.device)
+        device = "cpu" if extractor.precision == "int8" else engine.device
+        self.precisions_used[backbone.digest] = extractor.precision
         shelves = [self._shelf(extractor, block) for block in blocks]
         assemblies = [Assembly(images.digests) for _ in blocks]
         for shelf, assembly in zip(shelves, assemblies, strict=True):

@@ -11,11 +11,11 @@ from workers.units import Model
 from workers.vision.preprocessing import Preprocessing
 
 
-def remember_backbone(backbone: Pretrained, files: ModelFiles) -> dict[str, Any]:
+def remember_backbone(backbone: Pretrained, precision: str, files: ModelFiles) -> dict[str, Any]:
     if not backbone.from_hub:
         files.save_model(backbone.digest, Model(backbone.weights))
     identity = {key: getattr(backbone, key) for key in ("name", "digest", "from_hub")}
-    return identity | {"preprocessing": asdict(backbone.preprocessing)}
+    return identity | {"preprocessing": asdict(backbone.preprocessing), "precision": precision}
 
 
 def recall_backbone(stored: dict[str, Any], files: ModelFiles) -> Pretrained:

@@ -144,7 +144,8 @@ class Run:
         from orchestrator.features.featurizer import Featurizer, Images, stored_block
 
         assert data.images is not None
-        featurizer = Featurizer(self._pretrained, self.recipe.features.precision, cache)
+        in_int8 = {one["digest"] for one in self.backbones if one.get("precision") == "int8"}
+        featurizer = Featurizer(self._pretrained, self.recipe.features.precision, cache, in_int8)
         for start in range(0, len(data), ROWS_AT_A_TIME):
             part = slice(start, start + ROWS_AT_A_TIME)
             images = Images(data.images[part], digests[part])

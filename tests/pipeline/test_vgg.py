@@ -12,10 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from orchestrator import UserError
+from orchestrator import UserError, load, train
 from orchestrator.config.recipe import ImageFeatures
+from orchestrator.features import featurizer, weights
 from orchestrator.features.featurizer import Featurizer
 from orchestrator.features.weights import load_pretrained
+from orchestrator.runs import backbones
 from workers.vision import vgg
 from workers.vision.canvas import Canvas
 from workers.vision.winograd import WinogradStage
@@ -135,6 +137,30 @@ def test_int8_is_chosen_only_where_it_is_quick_and_known_to_be_accurate(
     backbone = load_pretrained("vgg16", ImageFeatures(weights=vgg_weights))
     chosen = Featurizer([], "auto", None)._extractor(replace(backbone, from_hub=from_hub), device)
     assert (chosen.precision == "int8") == integers
+
+
+@pytest.mark.parametrize("trained_in_int8", [True, False])
+def test_a_run_gives_the_same_scores_on_a_cpu_that_prefers_another_precision(
+    pictures, tiny, tmp_path, monkeypatch, trained_in_int8
+):
+    def on_cpu(with_vnni):
+        monkeypatch.setattr(featurizer, "integers_are_fastest", lambda device: with_vnni)
+
+    def from_hub(name, settings):
+        return replace(load_pretrained(name, settings), from_hub=True)
+
+    def scores(cache):
+        return load(tmp_path / "run").predict_proba(pictures, cache=tmp_path / cache)
+
+    stored = weights.read_weights("vgg16", tiny["features.weights"])
+    monkeypatch.setattr(featurizer, "load_pretrained", from_hub)
+    monkeypatch.setattr(backbones, "read_weights", lambda name: stored)
+    on_cpu(with_vnni=trained_in_int8)
+    run = train(pictures, tmp_path / "run", overrides=tiny, engine="local", gpus_per_task=0)
+    assert (run.backbones[0]["precision"] == "int8") == trained_in_int8
+    at_home = scores("home")
+    on_cpu(with_vnni=not trained_in_int8)
+    assert (scores("away") == at_home).all()
 
 
 def test_int8_is_refused_for_other_networks_before_their_weights_are_read():
