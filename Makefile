@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench bench-cold
 
 install: .venv/installed
 
@@ -21,9 +21,18 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+.venv/peers: .venv/installed
+	$(BIN)/python -m pip install --quiet --editable '.[peers]'
+	touch $@
+
 # These need LABELFLEET_DATA; see docs/benchmarks.md.
-bench: install
+bench: .venv/peers
 	$(BIN)/python -m benchmarks.features
 	$(BIN)/python -m benchmarks.heads
 	$(BIN)/python -m benchmarks.tables
 	$(BIN)/python benchmarks/chains.py
+	$(BIN)/python -m benchmarks.starts
+	$(BIN)/python -m benchmarks.growth
+
+bench-cold: .venv/peers
+	$(BIN)/python -m benchmarks.cold

@@ -32,16 +32,17 @@ def plain_loop(
     scores = np.zeros((len(new), y.shape[1]), np.float32)
     for columns in clusters:
         layers = [nn.Linear(x.shape[1], 512), nn.ReLU(), nn.Dropout(0.2)]
-        head, truth = nn.Sequential(*layers, nn.Linear(512, len(columns))), y[:, columns]
+        head = nn.Sequential(*layers, nn.Linear(512, len(columns))).to(x.device)
+        truth = y[:, columns]
         optimizer = torch.optim.Adam(head.parameters(), 1e-3)
         for _ in range(EPOCHS):
-            for rows in torch.randperm(len(x)).split(batch):
+            for rows in torch.randperm(len(x), device=x.device).split(batch):
                 optimizer.zero_grad()
                 nn.functional.binary_cross_entropy_with_logits(
                     head(x[rows]), truth[rows]
                 ).backward()
                 optimizer.step()
-        scores[:, columns] = head.eval()(new).sigmoid().detach().numpy()
+        scores[:, columns] = head.eval()(new).sigmoid().detach().cpu().numpy()
     return scores
 
 

@@ -2,7 +2,7 @@
 
 python -m benchmarks.tables
 
-Each time is the median of three runs. It needs the `peers` extra.
+Each time is the median of three runs that follow a warm-up. It needs the `peers` extra.
 """
 
 import tempfile
@@ -55,6 +55,7 @@ def main() -> None:
         truth = align_targets(new.targets, known.targets.schema).positives.toarray()
         seconds = {}
         for method in (ours, one_vs_rest, napkinxc):
+            method(x[:2000], known.targets.take(np.arange(2000)), x_test)
             times = []
             for _ in range(3):
                 start = time.perf_counter()

@@ -14,7 +14,7 @@ from workers.targets import Targets
 from workers.units import Split, TrainingData
 
 PASS_ROWS = 2048
-GRAM_BANDS = 8
+GRAM_BANDS, SPARSE_BANDS = 8, 4
 SPARSE_SHARE = 0.05  # of cells that are not zero, below which a sparse product is the quicker
 JITTER = 1e-4  # lets landmarks be alike
 IMPUTATION_STEPS = 200
@@ -197,13 +197,11 @@ class LandmarkSystem:
 
 def _add_upper_gram(gram: Tensor, rows: Tensor, sign: int) -> None:
     """Half the work of a full product. `factorize` reads only the upper triangle."""
-    if rows.is_cpu and rows[:64].count_nonzero() < SPARSE_SHARE * rows[:64].numel():
-        gram.addmm_(rows.to_sparse_csr().t(), rows, alpha=sign)
-        return
-    step = -(-len(gram) // GRAM_BANDS)
+    thin = rows.is_cpu and rows[:64].count_nonzero() < SPARSE_SHARE * rows[:64].numel()
+    step = -(-len(gram) // (SPARSE_BANDS if thin else GRAM_BANDS))
     for start in range(0, len(gram), step):
-        band = gram[start : start + step, start:]
-        band.addmm_(rows[:, start : start + step].T, rows[:, start:], alpha=sign)
+        band, left = gram[start : start + step, start:], rows[:, start : start + step]
+        band.addmm_((left.to_sparse_csr() if thin else left).t(), rows[:, start:], alpha=sign)
 
 
 def _leave_out_blanks(weights: Tensor, factor: Tensor, kept: Tensor, blank: np.ndarray) -> None:
