@@ -1,5 +1,7 @@
 """The `labelfleet` program: its commands, and how it ends."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -37,6 +39,7 @@ INTERRUPTED = 130
 def main() -> None:
     report_to_stderr()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    atexit.register(gc.freeze)  # searching torch's objects for cycles would delay the exit by 0.7 s
     try:
         app(prog_name="labelfleet")
     except (UserError, OSError, MemoryError) as error:
