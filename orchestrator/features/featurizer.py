@@ -24,7 +24,7 @@ VECTORS = 0
 SHARD_PIXELS = {"cpu": 64 * 224**2, "cuda": 512 * 224**2}
 SHARD_FILE_BYTES = 2**27
 CORE_SECONDS_A_PIXEL = 0.135 / 224**2
-# The weights whose accuracy in int8 has been measured; see docs/benchmarks.md.
+# The weights whose vectors are known to be as accurate in int8; see docs/benchmarks.md.
 SAFE_IN_INT8 = "vgg16.tv_in1k"
 
 
@@ -68,23 +68,25 @@ class Featurizer:
         shelf = Shelf(self.cache, asdict(extractor) | key)
         return self._shelves.setdefault((extractor, block), shelf)
 
-    def _extractor(self, backbone: Pretrained, device: str) -> Extractor:
+    def _extractor(self, backbone: Pretrained, blocks: Sequence[int], device: str) -> Extractor:
         precision = self.precision
         if precision == "auto":
-            precision = "int8" if self._in_int8(backbone, device) else fastest_precision(device)
+            integers = self._in_int8(backbone, blocks, device)
+            precision = "int8" if integers else fastest_precision(device)
         return Extractor(backbone.name, backbone.digest, backbone.preprocessing, precision)
 
-    def _in_int8(self, backbone: Pretrained, device: str) -> bool:
+    def _in_int8(self, backbone: Pretrained, blocks: Sequence[int], device: str) -> bool:
         # Flat backgrounds round one way in int8, so a model should stay with what it learned on.
         if self.trained_in_int8 is not None:
             return backbone.digest in self.trained_in_int8
-        return backbone.from_hub and backbone.name == SAFE_IN_INT8 and integers_are_fastest(device)
+        safe = backbone.from_hub and backbone.name == SAFE_IN_INT8 and set(blocks) == {VECTORS}
+        return safe and integers_are_fastest(device)
 
     def seconds(self, images: Images, block: int) -> float:
         """Roughly, what one core would need for the images that are not cached."""
         seconds = 0.0
         for backbone in self.backbones:
-            shelf = self._shelf(self._extractor(backbone, "cpu"), block)
+            shelf = self._shelf(self._extractor(backbone, [block], "cpu"), block)
             new = len(set(images.digests)) - len(shelf.index(images.digests) if shelf else ())
             seconds += new * backbone.preprocessing.size**2 * CORE_SECONDS_A_PIXEL
         return seconds
@@ -101,7 +103,7 @@ class Featurizer:
         blocks: Sequence[int],
         engine: Engine,
     ) -> list[Assembly]:
-        extractor = self._extractor(backbone, engine.device)
+        extractor = self._extractor(backbone, blocks, engine.device)
         device = "cpu" if extractor.precision == "int8" else engine.device
         self.precisions_used[backbone.digest] = extractor.precision
         shelves = [self._shelf(extractor, block) for block in blocks]

@@ -120,22 +120,24 @@ def test_the_int8_runtime_leaves_no_telemetry_behind(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("abilities", "from_hub", "device", "integers"),
+    ("abilities", "from_hub", "blocks", "device", "integers"),
     [
-        (["avx512_vnni"], True, "cpu", True),
-        (["avx_vnni"], True, "cpu", True),
-        (["avx2"], True, "cpu", False),
-        (["avx512_vnni", "amx_tile"], True, "cpu", False),
-        (["avx512_vnni"], False, "cpu", False),
-        (["avx512_vnni"], True, "cuda", False),
+        (["avx512_vnni"], True, [0], "cpu", True),
+        (["avx_vnni"], True, [0], "cpu", True),
+        (["avx2"], True, [0], "cpu", False),
+        (["avx512_vnni", "amx_tile"], True, [0], "cpu", False),
+        (["avx512_vnni"], False, [0], "cpu", False),
+        (["avx512_vnni"], True, [0, 8], "cpu", False),
+        (["avx512_vnni"], True, [0], "cuda", False),
     ],
 )
 def test_int8_is_chosen_only_where_it_is_quick_and_known_to_be_accurate(
-    vgg_weights, monkeypatch, abilities, from_hub, device, integers
+    vgg_weights, monkeypatch, abilities, from_hub, blocks, device, integers
 ):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(abilities, True))
     backbone = load_pretrained("vgg16", ImageFeatures(weights=vgg_weights))
-    chosen = Featurizer([], "auto", None)._extractor(replace(backbone, from_hub=from_hub), device)
+    backbone = replace(backbone, from_hub=from_hub)
+    chosen = Featurizer([], "auto", None)._extractor(backbone, blocks, device)
     assert (chosen.precision == "int8") == integers
 
 
