@@ -9,7 +9,6 @@ operations, over a side's seconds, over the rate of a large float16 matrix produ
 import argparse
 import os
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,8 +21,7 @@ from sklearn.metrics import f1_score
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import features, heads
-from benchmarks.growth import generate
+from benchmarks import features, growth, heads
 from orchestrator import ClassifierChainEnsemble
 from orchestrator.config.loading import load_recipe
 from orchestrator.config.recipe import ImageFeatures
@@ -41,17 +39,14 @@ CHAINS = 10
 def seconds(work: Work) -> float:
     """Of a second call. Each work ends by copying to the host, which waits for the card."""
     work()
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+    return growth.seconds(work)
 
 
 def peak(device: str) -> float:
     side, dtype = (8192, torch.float16) if device == "cuda" else (1024, torch.float32)
-    square = torch.randn(side, side, dtype=dtype, device=device)
-    return (
-        20 * 2 * side**3 / seconds(lambda: float(sum((square @ square)[0, 0] for _ in range(20))))
-    )
+    square, products = torch.randn(side, side, dtype=dtype, device=device), 20
+    taken = seconds(lambda: float(sum((square @ square)[0, 0] for _ in range(products))))
+    return products * 2 * side**3 / taken
 
 
 def feature_sides(engine: LocalEngine, folder: Path, scale: float) -> Sides:
@@ -79,7 +74,7 @@ def feature_sides(engine: LocalEngine, folder: Path, scale: float) -> Sides:
 
 
 def head_sides(engine: LocalEngine, folder: Path, scale: float) -> Sides:
-    x, y = generate(int(50_000 * scale), 2000)
+    x, y = growth.generate(int(50_000 * scale), 2000)
     x = np.tile(x, 15).astype(np.float32)
     targets = Targets.from_tags([str(label) for label in range(y.shape[1])], y)
     clusters = np.array_split(np.arange(y.shape[1]), heads.SETTINGS["clusters.count"])
@@ -121,7 +116,7 @@ def plain_chain(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
 
 
 def chain_sides(engine: LocalEngine, folder: Path, scale: float) -> Sides:
-    x, y = generate(int(100_000 * scale), 128)
+    x, y = growth.generate(int(100_000 * scale), 128)
     share = {"gpus_per_task": None if engine.device == "cuda" else 0}
     ensemble = ClassifierChainEnsemble(n_chains=CHAINS, random_state=0, **share)
 
