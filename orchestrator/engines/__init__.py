@@ -50,12 +50,12 @@ def _attached(address: str) -> Iterator[None]:
 
     import orchestrator
     import workers
-    from orchestrator.engines.embedded import notices_on_stderr
+    from orchestrator.engines.driver import own_stdout_and_sigterm
 
     # A job brings its own code. Any other driver sends it, so that all nodes run one version.
     in_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
     code = None if in_job else {"py_modules": [orchestrator, workers]}
-    with notices_on_stderr():
+    with own_stdout_and_sigterm():
         try:
             ray.init(address=address, runtime_env=code, logging_level=logging.WARNING)
         except (ConnectionError, ValueError) as error:

@@ -7,9 +7,13 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
+
+import psutil
+
+from orchestrator.engines.driver import own_stdout_and_sigterm
 
 # Ray adds up to 64 bytes to this folder's path, and a socket's path holds at most 103.
 LONGEST_TEMP_ROOT = 24
@@ -47,24 +51,32 @@ def private_settings() -> Iterator[str]:
             yield folder
 
 
+def _processes_of(folder: str) -> list[psutil.Process]:
+    """The children that were given this temporary folder, and their descendants."""
+    found = []
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if any(folder in argument for argument in child.cmdline()):
+                found += [child, *child.children(recursive=True)]
+    return found
+
+
 @contextmanager
-def notices_on_stderr() -> Iterator[None]:
-    """Ray reports a lost worker on stdout, where it would land amid predictions or JSON."""
-    from ray._private import worker
-
-    plain = worker.print_worker_logs
-
-    def on_stderr(data: Any, _: Any, ignore_prefix: bool = False) -> None:
-        plain(data, sys.stderr, ignore_prefix)
-
-    with mock.patch.object(worker, "print_worker_logs", on_stderr):
+def _killing_leftovers(folder: str) -> Iterator[None]:
+    """Interrupted as it starts or stops, Ray leaves agents that would run on for a minute."""
+    before = _processes_of(folder)  # once their parent has ended, they cannot be found
+    try:
         yield
+    finally:
+        for process in before + _processes_of(folder):
+            with suppress(psutil.Error):
+                process.kill()
 
 
 @contextmanager
 def embedded_ray(**options: Any) -> Iterator[None]:
     """Start Ray with `options` for `ray.init`, and stop it."""
-    with private_settings() as folder, notices_on_stderr():
+    with private_settings() as folder, own_stdout_and_sigterm():
         import ray
 
         try:
@@ -78,4 +90,5 @@ def embedded_ray(**options: Any) -> Iterator[None]:
             )
             yield
         finally:
-            ray.shutdown()
+            with _killing_leftovers(folder):
+                ray.shutdown()
