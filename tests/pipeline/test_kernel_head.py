@@ -187,3 +187,24 @@ def test_the_calibration_curve_is_the_optimum_that_scipy_finds(strength):
     best = optimize.minimize(loss, np.full(6, 0.1), bounds=bounds, options={"ftol": 1e-14})
     assert (found >= calibration.LOWEST - 1e-9).all()
     assert loss(found) == pytest.approx(best.fun, abs=0.01)
+
+
+@pytest.mark.parametrize("shape", [(20, 3), (37, 1), (101, 19)])
+def test_a_rows_probabilities_do_not_depend_on_its_place(shape):
+    random = np.random.default_rng(0)
+    terms = torch.tensor(calibration.frequency_terms(np.arange(shape[1]), np.array(40), 40))
+    for _ in range(50):
+        values, order = torch.tensor(random.random(shape, "f4")), random.permutation(shape[0])
+        in_order, shuffled = (
+            calibration.probabilities(calibration.UNINFORMED, terms, rows)
+            for rows in (values, values[order])
+        )
+        assert torch.equal(in_order[order], shuffled)
+
+
+def test_probabilities_follow_the_logistic_curve_out_to_both_ends():
+    values = np.array([[-1e30], [-50], [-5], [0], [0.5], [1], [50], [1e30]], np.float32)
+    found = calibration.probabilities(
+        calibration.UNINFORMED, torch.ones(2, 1), torch.tensor(values)
+    )
+    assert found.numpy() == pytest.approx(special.expit(8 * values - 4), rel=1e-6, abs=0)

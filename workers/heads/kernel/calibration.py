@@ -37,7 +37,8 @@ def probabilities(curve: np.ndarray, terms: Tensor, values: Tensor) -> Tensor:
     odds, common = terms
     logits = _stretched(values).mul_(steep_common * common + steep_rare * (1 - common))
     logits.addcmul_(values, slope_common * common + slope_rare * (1 - common))
-    return logits.add_(base + lean * odds).sigmoid_()
+    # `sigmoid` rounds the last cells of an array another way, so a row's place would matter.
+    return logits.add_(base + lean * odds).neg_().exp_().add_(1).reciprocal_()
 
 
 def fit_curve(
