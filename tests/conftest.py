@@ -3,7 +3,9 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 from orchestrator.engines.embedded import embedded_ray
 
@@ -15,11 +17,11 @@ def _private_cache_and_no_cluster(tmp_path, monkeypatch):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    # scikit-learn's checks and torch's initial weights draw from the global generators.
+    np.random.seed(0)
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +44,6 @@ def real_data():
 def vgg_weights(tmp_path_factory):
     """VGG16's convolutions with random weights, for `features.weights`."""
     import timm
-    import torch
     from safetensors.torch import save_file
 
     with torch.device("meta"):
