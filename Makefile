@@ -20,6 +20,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 .venv/peers: .venv/installed
 	$(BIN)/python -m pip install --quiet --editable '.[peers]'

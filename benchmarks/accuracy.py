@@ -12,11 +12,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from benchmarks.public_data import data_file
-from orchestrator import ImageFeaturizer, train
-from orchestrator.data.alignment import align_targets
-from orchestrator.data.reading import read_dataset
-from orchestrator.scoring.counts import DECISION_METRICS, Counts
-from workers.targets import UNKNOWN, Targets
+from labelfleet import ImageFeaturizer, train
+from labelfleet.orchestrator.data.alignment import align_targets
+from labelfleet.orchestrator.data.reading import read_dataset
+from labelfleet.orchestrator.scoring.counts import DECISION_METRICS, Counts
+from labelfleet.workers.targets import UNKNOWN, Targets
 
 RESAMPLES = 1000
 # For each --optimize, the metrics to report.

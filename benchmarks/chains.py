@@ -23,15 +23,15 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score
 from sklearn.multioutput import ClassifierChain
 
-from orchestrator.config.loading import load_recipe
-from orchestrator.data.alignment import align_targets
-from orchestrator.data.reading import read_dataset
-from orchestrator.data.table_encoder import TableEncoder
-from orchestrator.estimators import ClassifierChainEnsemble
-from orchestrator.methods.dependent import dependent_learner, dependent_plan
-from workers.features import Features
-from workers.targets import Targets
-from workers.units import Split, TrainingData, Unit
+from labelfleet.orchestrator.config.loading import load_recipe
+from labelfleet.orchestrator.data.alignment import align_targets
+from labelfleet.orchestrator.data.reading import read_dataset
+from labelfleet.orchestrator.features.tables.encoder import TableEncoder
+from labelfleet.orchestrator.methods.table import method_of
+from labelfleet.orchestrator.workflows.estimators import ClassifierChainEnsemble
+from labelfleet.workers.features import Features
+from labelfleet.workers.targets import Targets
+from labelfleet.workers.units import Split, TrainingData, Unit
 
 # files, chains, repeats
 SETS = {
@@ -101,7 +101,7 @@ def compare(name: str, article: bool, workers: joblib.Parallel) -> str:
     recipe = load_recipe("ecc" if article else "default", {"method": "ecc", "chains.count": count})
     targets = Targets.from_tags([str(label) for label in range(y.shape[1])], y)
     data = TrainingData(Features.of(X), targets, Split.without_validation(len(y)))
-    units = dependent_plan(recipe, data, dependent_learner(recipe)).units
+    units = method_of(recipe).plan(data, method_of(recipe).learner()).units
     chains = recipe.chains
     ensemble = ClassifierChainEnsemble(
         n_chains=count,

@@ -15,11 +15,11 @@ import time
 import numpy as np
 
 from benchmarks.public_data import data_file
-from orchestrator import load
-from orchestrator.data.alignment import align_targets
-from orchestrator.data.reading import read_dataset
-from orchestrator.scoring.counts import DECISION_METRICS, Counts
-from workers.targets import Targets
+from labelfleet import load
+from labelfleet.orchestrator.data.alignment import align_targets
+from labelfleet.orchestrator.data.reading import read_dataset
+from labelfleet.orchestrator.scoring.counts import DECISION_METRICS, Counts
+from labelfleet.workers.targets import Targets
 
 FLAGS = {
     "default": ["--engine", "local"],
@@ -31,7 +31,7 @@ FLAGS = {
 def labelfleet(flags: list[str]) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         out, cache = f"{folder}/run", f"{folder}/cache"
-        command = ["-m", "jobs", "train", data_file("corel5k", "train"), "--out", out]
+        command = ["-m", "labelfleet", "train", data_file("corel5k", "train"), "--out", out]
         start = time.perf_counter()
         subprocess.run(
             [sys.executable, *command, "--cache", cache, *flags], check=True, capture_output=True

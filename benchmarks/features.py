@@ -25,11 +25,11 @@ from PIL import Image
 from torch import nn
 from torchvision import transforms
 
-from orchestrator.config.recipe import ImageFeatures
-from orchestrator.engines.local import LocalEngine
-from orchestrator.features.featurizer import VECTORS, Featurizer, Images
-from orchestrator.features.image_check import check_images
-from orchestrator.features.weights import Pretrained, load_pretrained
+from labelfleet.orchestrator.config.recipe import ImageFeatures
+from labelfleet.orchestrator.engines.local import LocalEngine
+from labelfleet.orchestrator.features.images.backbones import Backbones, Images
+from labelfleet.orchestrator.features.images.scan import check_images
+from labelfleet.orchestrator.features.images.weights import Pretrained, load_pretrained
 
 Work = Callable[[list[str]], object]
 # Square, so that all sides give the network the same pixels.
@@ -72,9 +72,9 @@ def loop(network: Callable[[torch.Tensor], object], each: Callable = map) -> Wor
 
 
 def labelfleet(backbone: Pretrained, precision: str, engine: LocalEngine) -> Work:
-    featurizer = Featurizer([backbone], precision, None)
+    featurizer = Backbones([backbone], precision, None)
     return lambda paths: featurizer.featurize(
-        Images(paths, check_images(paths).digests), [VECTORS], engine
+        Images(paths, check_images(paths).digests), [0], engine
     )
 
 

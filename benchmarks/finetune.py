@@ -20,20 +20,18 @@ from PIL import Image
 from torch.nn import functional
 from torchvision import transforms
 
-from orchestrator import train
-from orchestrator.config.recipe import ImageFeatures
-from orchestrator.data.alignment import align_targets
-from orchestrator.data.options import DataOptions
-from orchestrator.data.reading import read_dataset
-from orchestrator.features.weights import load_pretrained
-from orchestrator.finetuning.tuning import finetune
-from orchestrator.runs.run import Run
-from workers.features import Features
-from workers.finetuning.assignment import Assignment, Schedule
-from workers.finetuning.loop import Trainer
-from workers.finetuning.pictures import decode_shard
-from workers.finetuning.team import Team
-from workers.targets import UNKNOWN, Targets
+from labelfleet import Run, finetune, train
+from labelfleet.orchestrator.config.recipe import ImageFeatures
+from labelfleet.orchestrator.data.alignment import align_targets
+from labelfleet.orchestrator.data.options import DataOptions
+from labelfleet.orchestrator.data.reading import read_dataset
+from labelfleet.orchestrator.features.images.weights import load_pretrained
+from labelfleet.workers.features import Features
+from labelfleet.workers.finetuning.assignment import Assignment, Schedule
+from labelfleet.workers.finetuning.loop import Trainer
+from labelfleet.workers.finetuning.pictures import decode_shard
+from labelfleet.workers.finetuning.team import Team
+from labelfleet.workers.targets import UNKNOWN, Targets
 
 BACKBONE = "resnet18.a1_in1k"
 BATCH = 32

@@ -22,14 +22,15 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import features, growth, heads
-from orchestrator import ClassifierChainEnsemble
-from orchestrator.config.loading import load_recipe
-from orchestrator.config.recipe import ImageFeatures
-from orchestrator.engines.local import LocalEngine
-from orchestrator.features.weights import load_pretrained
-from orchestrator.pipeline.fitting import fit_model
-from workers.features import Features
-from workers.targets import Targets
+from labelfleet import ClassifierChainEnsemble
+from labelfleet.orchestrator.config.loading import load_recipe
+from labelfleet.orchestrator.config.recipe import ImageFeatures
+from labelfleet.orchestrator.engines.local import LocalEngine
+from labelfleet.orchestrator.features.images.weights import load_pretrained
+from labelfleet.orchestrator.pipeline.fitting import fit_model
+from labelfleet.orchestrator.pipeline.splitting import RowConstraints
+from labelfleet.workers.features import Features
+from labelfleet.workers.targets import Targets
 
 Work = Callable[[], object]
 Sides = dict[str, Work]  # the first is plain PyTorch
@@ -86,7 +87,13 @@ def head_sides(engine: LocalEngine, folder: Path, scale: float) -> Sides:
 
     def ours(pack: int) -> Work:
         recipe = load_recipe("default", heads.SETTINGS | {"clusters.pack": pack})
-        return lambda: fit_model(Features.of(x), targets, recipe, engine, validate=False)
+        return lambda: fit_model(
+            Features.of(x),
+            targets,
+            recipe,
+            engine,
+            rows=RowConstraints(np.arange(len(targets)), validate=False),
+        )
 
     print(f"{len(clusters)} dense heads on {x.shape}")
     return {"plain": plain, "labelfleet": ours(1), "labelfleet, one pack": ours(len(clusters))}

@@ -18,8 +18,8 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
-import orchestrator
-from orchestrator.demo_pictures import draw_pictures
+import labelfleet
+from labelfleet.orchestrator.workflows.demo_pictures import draw_pictures
 
 Timings = Iterator[tuple[str, float]]
 ESTIMATORS = (
@@ -58,10 +58,10 @@ def commands(data: Path, *sweeping: str) -> Timings:
         "sweep": [data, "--out", data.parent / "sweep", *cache, *sweeping],
     }
     for name, line in lines.items():
-        whole = [sys.executable, "-m", "jobs", name, *line]
+        whole = [sys.executable, "-m", "labelfleet", name, *line]
         yield name, seconds(partial(subprocess.run, whole, check=True, capture_output=True))
-    orchestrator.load(run)
-    yield "load", seconds(partial(orchestrator.load, run))
+    labelfleet.load(run)
+    yield "load", seconds(partial(labelfleet.load, run))
 
 
 def table(folder: Path, rows: int) -> Timings:
@@ -80,7 +80,7 @@ def images(folder: Path, rows: int) -> Timings:
 def estimators(folder: Path, rows: int) -> Timings:
     for name in ESTIMATORS:
         x, y = generate(rows, 6 if name == "LabelPowerset" else 50)
-        model = getattr(orchestrator, name)(random_state=0).fit(x[:200], y[:200])
+        model = getattr(labelfleet, name)(random_state=0).fit(x[:200], y[:200])
         yield f"{name}.fit", seconds(partial(model.fit, x, y.astype(int)))
         yield f"{name}.predict", seconds(partial(model.predict, x))
 

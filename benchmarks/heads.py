@@ -12,11 +12,11 @@ import torch
 from torch import nn
 
 from benchmarks.public_data import training_features
-from orchestrator.config.loading import load_recipe
-from orchestrator.engines.local import LocalEngine
-from orchestrator.scoring.counts import DECISION_METRICS, Counts
-from orchestrator.scoring.decisions import tune_rule
-from orchestrator.training import fit_problem
+from labelfleet.orchestrator.config.loading import load_recipe
+from labelfleet.orchestrator.engines.local import LocalEngine
+from labelfleet.orchestrator.pipeline.fitting import fit_problem
+from labelfleet.orchestrator.scoring.counts import DECISION_METRICS, Counts
+from labelfleet.orchestrator.scoring.decisions import tune_rule
 
 EPOCHS = 10
 SETTINGS = {

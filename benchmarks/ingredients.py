@@ -12,16 +12,16 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.public_data import FILES, training_features
-from orchestrator.config.loading import load_recipe
-from orchestrator.engines.local import LocalEngine
-from orchestrator.pipeline.fitted import Fitted
-from orchestrator.pipeline.splitting import make_split
-from orchestrator.scoring import decisions
-from orchestrator.scoring.metrics import evaluate
-from orchestrator.training import fit_problem
-from workers.features import Features
-from workers.heads.kernel import calibration, space
-from workers.targets import Targets
+from labelfleet.orchestrator.config.loading import load_recipe
+from labelfleet.orchestrator.engines.local import LocalEngine
+from labelfleet.orchestrator.pipeline.fitted import Fitted
+from labelfleet.orchestrator.pipeline.fitting import fit_problem
+from labelfleet.orchestrator.pipeline.splitting import make_split
+from labelfleet.orchestrator.scoring import decisions
+from labelfleet.orchestrator.scoring.metrics import evaluate
+from labelfleet.workers.features import Features
+from labelfleet.workers.heads.kernel import calibration, space
+from labelfleet.workers.targets import Targets
 
 DINO = "vit_small_patch14_dinov2.lvd142m"
 NEURAL = {"head.kind": "dense", "validation.refit": False}
@@ -91,7 +91,7 @@ def main() -> None:
         wanted = len(features) if recipe.head.kind == "kernel" and "landmarks" not in variant else 0
         split = make_split(
             problem.targets,
-            problem.groups,
+            problem.rows.groups,
             seed=recipe.seed,
             wanted_rows=wanted,
             refit=recipe.validation.refit,

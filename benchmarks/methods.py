@@ -15,18 +15,18 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.config.loading import load_recipe
-from orchestrator.data.options import DataOptions
-from orchestrator.engines.base import Engine
-from orchestrator.engines.resources import Resources
-from orchestrator.features.assembly import take_rows
-from orchestrator.features.cache import cache_folder
-from orchestrator.pipeline.fitting import fit_model
-from orchestrator.pipeline.problem import Problem, read_problem
-from orchestrator.scoring.counts import DECISION_METRICS, Counts
-from orchestrator.training import workbench
-from workers.chains.links import deal_folds
-from workers.features import Features
+from labelfleet.orchestrator.config.loading import load_recipe
+from labelfleet.orchestrator.data.options import DataOptions
+from labelfleet.orchestrator.engines.base import Engine
+from labelfleet.orchestrator.engines.resources import Resources
+from labelfleet.orchestrator.features.workspace import Workspace
+from labelfleet.orchestrator.pipeline.fitting import fit_model
+from labelfleet.orchestrator.pipeline.problem import Problem, read_problem
+from labelfleet.orchestrator.pipeline.splitting import RowConstraints
+from labelfleet.orchestrator.scoring.counts import DECISION_METRICS, Counts
+from labelfleet.orchestrator.workflows.training import prepare
+from labelfleet.workers.chains.links import deal_folds
+from labelfleet.workers.features import Features
 
 SETS = {
     "emotions": "emotions/emotions-{}.arff",
@@ -36,6 +36,7 @@ SETS = {
     "belae": "mdc/belae.csv",
     "fashion": "fashion/{}.csv",
 }
+WORKSPACE = Workspace(Resources(engine="local"))
 TREES = {"base.kind": "extra_trees"}
 # name -> recipe, overrides
 METHODS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -70,8 +71,10 @@ def read(name: str) -> tuple[Problem, np.ndarray]:
     path = str(Path(os.environ["LABELFLEET_DATA"]) / SETS[name])
     columns = DataOptions(ignore="fold" if name == "belae" else None)
     test = path.format("test") if "{}" in path else None
-    problem = read_problem(path.format("train"), load_recipe(), columns, cache_folder(None), test)
-    return problem, deal_folds(problem.groups, 3, 0) == 0 if test is None else problem.valid
+    problem = read_problem([path.format("train"), test], load_recipe(), columns, WORKSPACE)
+    return problem, deal_folds(
+        problem.rows.groups, 3, 0
+    ) == 0 if test is None else problem.rows.valid
 
 
 def splits(problem: Problem, test: np.ndarray, inner: bool) -> Iterator[tuple[Any, Any]]:
@@ -79,7 +82,7 @@ def splits(problem: Problem, test: np.ndarray, inner: bool) -> Iterator[tuple[An
     if not inner:
         yield train, np.flatnonzero(test)
         return
-    folds = deal_folds(problem.groups[train], 5, 0)
+    folds = deal_folds(problem.rows.groups[train], 5, 0)
     yield from ((train[folds != fold], train[folds == fold]) for fold in range(5))
 
 
@@ -88,14 +91,13 @@ def measure(
 ) -> str:
     counts = []
     for train, test in parts:
-        known = Features.of(features.take(train)) if problem.encoder else take_rows(features, train)
+        known = Features.of(features.take(train), features.parts)
         fitted = fit_model(
             known,
             problem.targets.take(train),
             recipe,
             engine,
-            groups=problem.groups[train],
-            validate=recipe.method == "auto",
+            rows=RowConstraints(problem.rows.groups[train], validate=recipe.method == "auto"),
         )
         decisions = fitted.decide(fitted.scores(features.take(test)))
         counts.append(Counts.of(decisions, problem.targets.take(test)))
@@ -113,10 +115,9 @@ def main() -> None:
     for name in options.sets:
         problem, test = read(name)
         parts = list(splits(problem, test, options.settings))
-        with workbench(problem, load_recipe(), Resources(engine="local")) as bench:
-            columns.append(
-                [measure(problem, bench.features, r, parts, bench.engine) for r in recipes]
-            )
+        featurizer, engine = prepare(problem, load_recipe(), WORKSPACE)
+        features = featurizer.featurize(problem.files, 0, engine)
+        columns.append([measure(problem, features, r, parts, engine) for r in recipes])
     print("Exact match / samples F1 for tags, or Hamming score for multi-class targets\n")
     for line in [
         ["", *options.sets],

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from benchmarks.scale import generate
-from orchestrator.config.loading import load_recipe
-from orchestrator.engines.on_ray import RayEngine
-from orchestrator.features.assembly import sharded
-from orchestrator.pipeline.fitting import fit_model
+from labelfleet.orchestrator.config.loading import load_recipe
+from labelfleet.orchestrator.engines.on_ray import RayEngine
+from labelfleet.orchestrator.features.images.assembly import sharded
+from labelfleet.orchestrator.pipeline.fitting import fit_model
+from labelfleet.workers.features import Features
+from labelfleet.workers.targets import Targets
 from tests.cluster.clusters import local_cluster
-from workers.features import Features
-from workers.targets import Targets
 
 ROWS, LABELS, WIDTH, CLUSTERS, EPOCHS = 6000, 1000, 1500, 12, 4
 MAP_ROWS = 1000

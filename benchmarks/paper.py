@@ -20,24 +20,24 @@ from typing import Any
 
 import numpy as np
 
-from jobs.terminal import report_to_stderr
-from orchestrator.config.loading import load_recipe, parse_settings, vary
-from orchestrator.config.recipe import Recipe
-from orchestrator.data.options import DataOptions
-from orchestrator.data.reading import read_dataset
-from orchestrator.engines.resources import Resources
-from orchestrator.features.assembly import take_rows
-from orchestrator.features.cache import cache_folder
-from orchestrator.features.featurizer import Images, stored_block
-from orchestrator.features.image_check import usable_images
-from orchestrator.pipeline.assessment import assess, in_scope
-from orchestrator.pipeline.fitted import Fitted
-from orchestrator.pipeline.inference import stream_scores
-from orchestrator.pipeline.problem import Problem, read_problem
-from orchestrator.scoring.decisions import tune_rule
-from orchestrator.training import Workbench, fit_problem, learned_targets, workbench
-from workers.features import Features
-from workers.targets import Targets
+from labelfleet.jobs.terminal import report_to_stderr
+from labelfleet.orchestrator.config.loading import load_recipe, parse_settings, vary
+from labelfleet.orchestrator.config.recipe import Recipe
+from labelfleet.orchestrator.data.options import DataOptions
+from labelfleet.orchestrator.data.reading import read_dataset
+from labelfleet.orchestrator.engines.base import Engine
+from labelfleet.orchestrator.engines.resources import Resources
+from labelfleet.orchestrator.features.images.scan import usable_rows
+from labelfleet.orchestrator.features.workspace import Workspace
+from labelfleet.orchestrator.pipeline.assessment import assess, in_scope
+from labelfleet.orchestrator.pipeline.fitted import Fitted
+from labelfleet.orchestrator.pipeline.fitting import fit_problem
+from labelfleet.orchestrator.pipeline.inference import stream_scores
+from labelfleet.orchestrator.pipeline.problem import Problem, read_problem
+from labelfleet.orchestrator.scoring.decisions import tune_rule
+from labelfleet.orchestrator.workflows.training import prepare
+from labelfleet.workers.features import Features
+from labelfleet.workers.targets import Targets
 
 STRATEGIES = {
     "none": "None",
@@ -54,24 +54,24 @@ Result = dict[str, Any]
 
 
 def fit_and_test(
-    problem: Problem, bench: Workbench, recipe: Recipe, features: Features, truth: Targets
+    problem: Problem, engine: Engine, recipe: Recipe, both: list[Features], truth: Targets
 ) -> Iterator[Result]:
-    """One fit, scored under each merge that can differ."""
-    fitted = fit_problem(problem, bench.features, recipe, bench.engine)
+    """One fit, scored under each merge that can differ. `both` are training and test features."""
+    fitted = fit_problem(problem, both[0], recipe, engine)
     truth = in_scope(truth, fitted.schema, recipe)
     # As in the paper; saying nothing about an image with none of the labels would score 1.
     tagged = np.unique(truth.positives.nonzero()[0])
-    truth, features = truth.take(tagged), take_rows(features, tagged)
+    truth, features = truth.take(tagged), Features.of(both[1].take(tagged))
     [member] = fitted.members
     for merge in MERGES if recipe.clusters.strategy == "redundant" else [recipe.merge]:
         merged = replace(fitted, members=[replace(member, merge=merge)])
-        scores = list(stream_scores(merged, features, bench.engine))
+        scores = list(stream_scores(merged, features, engine))
         found = assess(merged, scores.copy, truth)
         result = found.metrics | {"merge": merge}
         result["tags"] = sum(one["predicted"] for one in found.details.values()) / len(truth)
         result["epochs"] = float(np.mean([model.info["epochs"] for model in member.models]))
         if merge == recipe.merge:  # the validation scores were merged in this way only
-            tuned = with_tuned_rule(fitted, learned_targets(problem, recipe))
+            tuned = with_tuned_rule(fitted, problem.learned_targets(recipe))
             result["tuned_f1"] = assess(tuned, scores.copy, truth).metrics["samples_f1"]
             positive = truth.positives[:, : fitted.schema.n_outputs].toarray()
             result["true_scores"] = _histogram(np.concatenate(scores)[positive])
@@ -103,17 +103,18 @@ def run(options: argparse.Namespace) -> list[Result]:
     cells = itertools.product(range(options.seeds), LOSSES, STRATEGIES)
     if not (left := [cell for cell in cells if cell not in done]):
         return results
-    problem = read_problem(options.train, base, DataOptions(), cache_folder())
-    test = read_dataset(options.test, DataOptions(), problem.data.layout)
-    with workbench(problem, base, Resources(engine=options.engine), len(left)) as bench:
-        assert bench.featurizer and test.images and test.targets
-        images = Images(test.images, usable_images(test, cache_folder(), False)[1])
-        [features] = bench.featurizer.featurize(images, [stored_block(base)], bench.engine)
+    with Workspace(Resources(engine=options.engine)) as workspace:
+        problem = read_problem([options.train], base, DataOptions(), workspace)
+        test = read_dataset(options.test, DataOptions(), problem.data.layout)
+        test, _ = usable_rows(test, workspace, skip=False)
+        featurizer, engine = prepare(problem, base, workspace, len(left))
+        parts = (problem.files, [test])
+        features = [featurizer.featurize(files, base.channel_block, engine) for files in parts]
         for seed, loss, strategy in left:
             changes = {"seed": seed, "head.loss": loss, "clusters.strategy": strategy}
             recipe = vary(base, changes | {"merge": PAPER_MERGE[loss]})
             cell = {"experiment": experiment, "seed": seed, "loss": loss, "strategy": strategy}
-            new = [cell | r for r in fit_and_test(problem, bench, recipe, features, test.targets)]
+            new = [cell | r for r in fit_and_test(problem, engine, recipe, features, test.targets)]
             results += new
             print(f"{seed} {loss} {strategy}: F1 {new[0]['samples_f1']:.3f}", file=sys.stderr)
             if kept:
@@ -163,7 +164,7 @@ def draw_loss(results: list[Result], file: Path) -> None:
     import torch
     from matplotlib.figure import Figure
 
-    from workers.heads.losses import paper_propensity
+    from labelfleet.workers.heads.losses import paper_propensity
 
     figure = Figure(figsize=(11, 3.2), layout="constrained")
     shape, *spreads = figure.subplots(1, 3)

@@ -8,8 +8,8 @@ import tempfile
 from dataclasses import replace
 
 from benchmarks.public_data import data_file
-from orchestrator import train
-from orchestrator.config.loading import vary
+from labelfleet import train
+from labelfleet.orchestrator.config.loading import vary
 
 KEY = "features.precision"
 

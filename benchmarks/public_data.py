@@ -4,13 +4,13 @@ import os
 import sys
 from pathlib import Path
 
-from orchestrator.config.recipe import Recipe
-from orchestrator.data.options import DataOptions
-from orchestrator.engines.resources import Resources
-from orchestrator.features.cache import cache_folder
-from orchestrator.pipeline.problem import Problem, read_problem
-from orchestrator.training import workbench
-from workers.features import Features
+from labelfleet.orchestrator.config.recipe import Recipe
+from labelfleet.orchestrator.data.options import DataOptions
+from labelfleet.orchestrator.engines.resources import Resources
+from labelfleet.orchestrator.features.workspace import Workspace
+from labelfleet.orchestrator.pipeline.problem import Problem, read_problem
+from labelfleet.orchestrator.workflows.training import prepare
+from labelfleet.workers.features import Features
 
 FILES = {
     "corel5k": "corel5k/{}260.csv",
@@ -28,6 +28,7 @@ def data_file(name: str, part: str) -> str:
 
 
 def training_features(name: str, recipe: Recipe) -> tuple[Problem, Features]:
-    problem = read_problem(data_file(name, "train"), recipe, DataOptions(), cache_folder())
-    with workbench(problem, recipe, Resources(engine="local")) as bench:
-        return problem, bench.features
+    with Workspace(Resources(engine="local")) as workspace:
+        problem = read_problem([data_file(name, "train")], recipe, DataOptions(), workspace)
+        featurizer, engine = prepare(problem, recipe, workspace)
+        return problem, featurizer.featurize(problem.files, recipe.channel_block, engine)

@@ -14,17 +14,16 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.scale import LABELS, generate
-from orchestrator.config.loading import load_recipe
-from orchestrator.features.featurizer import stored_block
-from orchestrator.features.image_check import check_images
-from orchestrator.features.weights import load_pretrained
-from orchestrator.scoring.decisions import Rule
-from workers.features import Features
-from workers.heads.neural import NeuralHead
-from workers.runtime import run_task
-from workers.targets import Targets
-from workers.units import Split, TrainingData, Unit, fit_units
-from workers.vision.extraction import Extractor, extract
+from labelfleet.orchestrator.config.loading import load_recipe
+from labelfleet.orchestrator.features.images.scan import check_images
+from labelfleet.orchestrator.features.images.weights import load_pretrained
+from labelfleet.orchestrator.scoring.decisions import Rule
+from labelfleet.workers.features import Features
+from labelfleet.workers.heads.neural import NeuralHead
+from labelfleet.workers.runtime import run_task
+from labelfleet.workers.targets import Targets
+from labelfleet.workers.units import Split, TrainingData, Unit, fit_units
+from labelfleet.workers.vision.extraction import Extractor, extract
 
 ROWS, CLUSTER_LABELS = 512, LABELS // 50
 RANDOM = np.random.default_rng(0)
@@ -41,7 +40,7 @@ def featurizing(recipe_name: str, files: list[Path]) -> float:
     recipe = load_recipe(recipe_name, {})
     vgg = load_pretrained("vgg16", recipe.features)
     extractor = Extractor(vgg.name, vgg.digest, vgg.preprocessing, "float32")
-    task = (extractor, vgg.weights, [file.read_bytes() for file in files], [stored_block(recipe)])
+    task = (extractor, vgg.weights, [file.read_bytes() for file in files], [recipe.channel_block])
     return cost(partial(run_task, extract, 1, "cpu", *task), len(files))
 
 

@@ -15,7 +15,7 @@ import pandas as pd
 from scipy import sparse
 from sklearn.preprocessing import MultiLabelBinarizer
 
-from orchestrator.data.reading import read_dataset
+from labelfleet.orchestrator.data.reading import read_dataset
 
 LABELS = 20_000
 COLUMNS = 20

@@ -75,7 +75,15 @@ def measure(rows: int, flags: list[str]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         table = Path(folder, "train.parquet")
         write_table(table, rows)
-        command = [sys.executable, "-m", "jobs", "train", str(table), "--out", f"{folder}/run"]
+        command = [
+            sys.executable,
+            "-m",
+            "labelfleet",
+            "train",
+            str(table),
+            "--out",
+            f"{folder}/run",
+        ]
         command += ["--set", "clusters.count=50", "--json", *flags]
         core_seconds: dict[int, float] = {}
         before, peak, start = psutil.virtual_memory().shared, 0, time.monotonic()

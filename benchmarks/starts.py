@@ -14,8 +14,8 @@ from pathlib import Path
 
 from benchmarks.features import write_photos
 from benchmarks.growth import seconds
-from orchestrator import train
-from orchestrator.demo_pictures import draw_pictures
+from labelfleet import train
+from labelfleet.orchestrator.workflows.demo_pictures import draw_pictures
 
 
 def typical(*arguments: str) -> float:
@@ -36,7 +36,7 @@ def main() -> None:
         for precision in ("auto", "int8"):
             out = f"{folder}/{precision}"
             train(data, out, overrides={"features.precision": precision})
-            taken = typical("-m", "jobs", "predict", out, photo, "--cache", "{cache}")
+            taken = typical("-m", "labelfleet", "predict", out, photo, "--cache", "{cache}")
             print(f"predict on one image, {precision}: {taken:.2f} s")
 
 

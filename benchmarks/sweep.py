@@ -61,14 +61,16 @@ def as_flags(settings: dict[str, Any]) -> list[str]:
 def time_sweep(data: Path, settings: dict[str, Any], folder: Path, *more: Any) -> Timing:
     (folder / "space.yaml").write_text(json.dumps(SPACE))
     command = ["sweep", data, "--out", folder / "sweep", "--space", folder / "space.yaml"]
-    return timed("jobs", *command, *as_flags(settings), "--json", *more)
+    return timed("labelfleet", *command, *as_flags(settings), "--json", *more)
 
 
 def time_trains(data: Path, settings: dict[str, Any], folder: Path) -> Timing:
     timings = []
     for number, point in enumerate(TIMED_TRAINS):
         places = ["--out", folder / f"run{number}", "--cache", folder / f"cache{number}"]
-        timings.append(timed("jobs", "train", data, *places, *as_flags(settings | point), "--json"))
+        timings.append(
+            timed("labelfleet", "train", data, *places, *as_flags(settings | point), "--json")
+        )
     scale = TRIALS / len(timings)
     return Timing(
         scale * sum(one.seconds for one in timings), scale * sum(one.cpu_seconds for one in timings)
@@ -76,15 +78,15 @@ def time_trains(data: Path, settings: dict[str, Any], folder: Path) -> Timing:
 
 
 def plain_grid(data: Path, settings: dict[str, Any], only_features: bool) -> None:
-    from orchestrator.config.loading import load_recipe, vary
-    from orchestrator.data.options import DataOptions
-    from orchestrator.engines.local import LocalEngine
-    from orchestrator.engines.resources import Resources
-    from orchestrator.features.cache import cache_folder
-    from orchestrator.pipeline.assessment import assess
-    from orchestrator.pipeline.problem import read_problem
-    from orchestrator.sweeps.bench import common_split
-    from orchestrator.training import fit_problem, workbench
+    from labelfleet.orchestrator.config.loading import load_recipe, vary
+    from labelfleet.orchestrator.data.options import DataOptions
+    from labelfleet.orchestrator.engines.local import LocalEngine
+    from labelfleet.orchestrator.engines.resources import Resources
+    from labelfleet.orchestrator.features.images.cache import cache_folder
+    from labelfleet.orchestrator.pipeline.assessment import assess
+    from labelfleet.orchestrator.pipeline.fitting import fit_problem, workbench
+    from labelfleet.orchestrator.pipeline.problem import read_problem
+    from labelfleet.orchestrator.workflows.sweeps.bench import common_split
 
     recipe = load_recipe("default", settings)
     problem = read_problem(data, recipe, DataOptions(), cache_folder())

@@ -17,19 +17,26 @@ from sklearn.multiclass import OneVsRestClassifier
 from sklearn.preprocessing import normalize
 
 from benchmarks.public_data import data_file
-from orchestrator.config.loading import load_recipe
-from orchestrator.data.alignment import align_targets
-from orchestrator.data.reading import read_dataset
-from orchestrator.data.table_encoder import TableEncoder
-from orchestrator.engines.local import LocalEngine
-from orchestrator.pipeline.fitting import fit_model
-from orchestrator.scoring.ranking import top_k
-from workers.features import Features
-from workers.targets import Targets
+from labelfleet.orchestrator.config.loading import load_recipe
+from labelfleet.orchestrator.data.alignment import align_targets
+from labelfleet.orchestrator.data.reading import read_dataset
+from labelfleet.orchestrator.engines.local import LocalEngine
+from labelfleet.orchestrator.features.tables.encoder import TableEncoder
+from labelfleet.orchestrator.pipeline.fitting import fit_model
+from labelfleet.orchestrator.pipeline.splitting import RowConstraints
+from labelfleet.orchestrator.scoring.ranking import top_k
+from labelfleet.workers.features import Features
+from labelfleet.workers.targets import Targets
 
 
 def ours(x: Any, targets: Targets, new: Any) -> np.ndarray:
-    fitted = fit_model(Features.of(x), targets, load_recipe("fast"), LocalEngine(), validate=False)
+    fitted = fit_model(
+        Features.of(x),
+        targets,
+        load_recipe("fast"),
+        LocalEngine(),
+        rows=RowConstraints(np.arange(len(targets)), validate=False),
+    )
     return top_k(fitted.scores(new), 5)
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from jobs.flags import JsonFlag
+from labelfleet.jobs.flags import JsonFlag
 
 
 def cache(
@@ -16,7 +16,11 @@ def cache(
     as_json: JsonFlag = False,
 ) -> None:
     """Show or clear the feature cache."""
-    from orchestrator.features.cache import cache_folder, clear_cache, describe_cache
+    from labelfleet.orchestrator.features.images.cache import (
+        clear_cache,
+        describe_cache,
+    )
+    from labelfleet.orchestrator.features.workspace import cache_folder
 
     folder = cache_folder(folder)
     freed = clear_cache(folder) if clear else 0

@@ -8,10 +8,11 @@ import sys
 
 import typer
 
-from jobs import cache, cv, demo, evaluate, finetune, inspect, predict, sweep, train
-from jobs.flags import with_option_groups
-from jobs.terminal import printable, report_to_stderr
-from workers.errors import UserError
+from labelfleet.jobs import cache, cv, demo, evaluate, finetune, inspect, predict, sweep, train
+from labelfleet.jobs.flags import as_flag
+from labelfleet.jobs.terminal import printable, report_to_stderr
+from labelfleet.orchestrator.config.options import with_keywords
+from labelfleet.workers.errors import UserError
 
 app = typer.Typer(
     help="Classification with many labels, trained in parallel on Ray.",
@@ -31,7 +32,7 @@ for command in (
     finetune.finetune,
     cache.cache,
 ):
-    app.command()(with_option_groups(command))
+    app.command()(with_keywords(command, as_flag))
 
 INTERRUPTED = 130
 

@@ -5,26 +5,26 @@ from typing import Annotated
 
 import typer
 
-from jobs.flags import DataArgument, JsonFlag, RecipeFlags, as_keywords
-from jobs.terminal import print_metrics
-from orchestrator.data.options import DataOptions
-from orchestrator.engines.resources import Resources
+from labelfleet.jobs.flags import DataArgument, JsonFlag
+from labelfleet.jobs.terminal import print_metrics
+from labelfleet.orchestrator.data.options import DataOptions
+from labelfleet.orchestrator.engines.resources import Resources
+from labelfleet.orchestrator.workflows.options import RecipeOptions
 
 
 def cv(
     data: DataArgument,
-    recipe: RecipeFlags,
+    *,
+    recipe: RecipeOptions,
     columns: DataOptions,
     resources: Resources,
     folds: Annotated[int | None, typer.Option(metavar="N", help="How many; default: 5.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Cross-validate a recipe."""
-    from orchestrator.cross_validation import cross_validate
+    from labelfleet.orchestrator.workflows.cross_validation import cross_validate
 
-    result = cross_validate(
-        data, folds=folds, **recipe.keywords(), **as_keywords(columns, resources)
-    )
+    result = cross_validate(data, folds=folds, recipe=recipe, columns=columns, resources=resources)
     if as_json:
         print(json.dumps(result))
     else:

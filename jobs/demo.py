@@ -1,36 +1,36 @@
 """`labelfleet demo`: the whole pipeline on pictures that it draws itself."""
 
 import tempfile
-from dataclasses import replace
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from jobs.flags import as_keywords
-from jobs.terminal import print_metrics
-from orchestrator.engines.resources import Resources
+from labelfleet.jobs.terminal import print_metrics
+from labelfleet.orchestrator.engines.resources import Resources
 
 SHOWN = 8
 
 
 def demo(
-    resources: Resources,
+    *,
     out: Annotated[
         str | None, typer.Option(metavar="RUN", help="Keep the run in this folder.")
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a finished run.")] = False,
+    resources: Resources,
 ) -> None:
     """Train VGG16 label clusters on Ray, on pictures of coloured digits."""
-    from orchestrator.demo_pictures import draw_pictures
-    from orchestrator.training import train
+    from labelfleet.orchestrator.workflows.api import train
+    from labelfleet.orchestrator.workflows.demo_pictures import draw_pictures
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         draw_pictures(folder / "train.csv", 600, test=False)
         truth = draw_pictures(folder / "test.csv", 100, test=True)
-        places = as_keywords(replace(resources, cache=resources.cache or str(folder / "cache")))
-        on_ray: dict[str, Any] = places | {"engine": resources.engine or "ray"}
+        places = asdict(resources) | {"cache": resources.cache or folder / "cache"}
+        on_ray = places | {"engine": resources.engine or "ray"}
         run = train(
             folder / "train.csv",
             out or folder / "run",

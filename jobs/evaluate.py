@@ -2,25 +2,27 @@
 
 import json
 
-from jobs.flags import DataArgument, JsonFlag, RunArgument, SkipBadImages, TopK, as_keywords
-from jobs.terminal import print_metrics
-from orchestrator.data.options import DataOptions
-from orchestrator.engines.resources import Resources
+from labelfleet.jobs.flags import DataArgument, JsonFlag, RunArgument
+from labelfleet.jobs.terminal import print_metrics
+from labelfleet.orchestrator.data.options import DataOptions
+from labelfleet.orchestrator.engines.resources import Resources
+from labelfleet.orchestrator.workflows.options import PredictOptions
 
 
 def evaluate(
     run: RunArgument,
     data: DataArgument,
+    *,
+    options: PredictOptions,
     columns: DataOptions,
     resources: Resources,
-    top_k: TopK = None,
-    skip_bad_images: SkipBadImages = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure a run on labelled data."""
-    from orchestrator.runs.manifest import load
+    from labelfleet.orchestrator.runs.manifest import load_run
+    from labelfleet.orchestrator.workflows import evaluation
 
-    result = load(run).evaluate(data, top_k, skip_bad_images, **as_keywords(columns, resources))
+    result = evaluation.evaluate(load_run(run), data, options, columns, resources)
     if as_json:
         print(json.dumps(result.to_json()))
     else:

@@ -4,17 +4,17 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from jobs.flags import DataArgument, JsonFlag
-from jobs.terminal import printable
-from orchestrator.data.options import DataOptions
+from labelfleet.jobs.flags import DataArgument, JsonFlag
+from labelfleet.jobs.terminal import printable
+from labelfleet.orchestrator.data.options import DataOptions
 
 _LISTED = 5
 
 
 def inspect(data: DataArgument, columns: DataOptions, as_json: JsonFlag = False) -> None:
     """Show a data file's rows, labels, long tail, missing images and dependent labels."""
-    from orchestrator.data.reading import read_dataset
-    from orchestrator.data.summary import summarize
+    from labelfleet.orchestrator.data.reading import read_dataset
+    from labelfleet.orchestrator.data.summary import summarize
 
     summary = summarize(read_dataset(data, columns))
     if as_json:

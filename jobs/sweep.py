@@ -5,22 +5,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jobs.flags import (
-    DataArgument,
-    JsonFlag,
-    LabelNames,
-    RecipeFlags,
-    SkipBadImages,
-    Thumbnails,
-    as_keywords,
-)
-from jobs.terminal import printable
-from jobs.train import print_summary
-from orchestrator.data.options import DataOptions
-from orchestrator.engines.resources import Resources
+from labelfleet.jobs.flags import DataArgument, JsonFlag
+from labelfleet.jobs.terminal import printable
+from labelfleet.jobs.train import print_summary
+from labelfleet.orchestrator.data.options import DataOptions
+from labelfleet.orchestrator.engines.resources import Resources
+from labelfleet.orchestrator.workflows.options import RecipeOptions, TrainOptions
+from labelfleet.orchestrator.workflows.sweeps.options import SearchOptions
 
 if TYPE_CHECKING:
-    from orchestrator.sweeps.leaderboard import Leaderboard
+    from labelfleet.orchestrator.workflows.sweeps.leaderboard import Leaderboard
 
 SHOWN = 30
 
@@ -28,55 +22,25 @@ SHOWN = 30
 def sweep(
     data: DataArgument,
     out: Annotated[str, typer.Option(metavar="DIR", help="The folder to write.")],
-    recipe: RecipeFlags,
+    *,
+    search: SearchOptions,
+    recipe: RecipeOptions,
+    options: TrainOptions,
     columns: DataOptions,
     resources: Resources,
-    space: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Recipe keys with values; default: window and loss."),
-    ] = None,
-    search: Annotated[
-        str | None,
-        typer.Option(metavar="grid|random|optuna", help="Default: a grid, or random for ranges."),
-    ] = None,
-    trials: Annotated[
-        int | None, typer.Option(metavar="N", help="Default: the whole grid, or 20.")
-    ] = None,
-    time_budget: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Start no trial after so long.")
-    ] = None,
-    early_stopping: Annotated[
-        bool, typer.Option(help="Stop weak neural trials after a few epochs.")
-    ] = True,
-    valid: Annotated[
-        str | None, typer.Option(metavar="DATA", help="Rows to validate on, never trained on.")
-    ] = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace or extend a finished sweep.")
-    ] = False,
-    skip_bad_images: SkipBadImages = False,
-    label_names: LabelNames = None,
-    thumbnails: Thumbnails = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Try many recipes on one set of features, and keep the best."""
-    from orchestrator.sweeps import sweeping
+    from labelfleet.orchestrator.workflows.sweeps import sweeping
 
     result = sweeping.sweep(
         data,
         out,
-        space=space,
         search=search,
-        trials=trials,
-        time_budget=time_budget,
-        early_stopping=early_stopping,
-        valid=valid,
-        overwrite=overwrite,
-        skip_bad_images=skip_bad_images,
-        label_names=label_names,
-        thumbnails=thumbnails,
-        **recipe.keywords(),
-        **as_keywords(columns, resources),
+        recipe=recipe,
+        options=options,
+        columns=columns,
+        resources=resources,
     )
     if as_json:
         print(json.dumps(result.to_json()))

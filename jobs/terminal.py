@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from orchestrator import progress
+from labelfleet.orchestrator.engines import progress
 
 
 def printable(text: str) -> str:
@@ -20,10 +20,9 @@ class _Stderr(logging.Handler):
 
 
 def report_to_stderr() -> None:
-    for package in ("orchestrator", "workers"):
-        logger = logging.getLogger(package)
-        logger.handlers, logger.propagate = [_Stderr()], False
-        logger.setLevel(logging.INFO)
+    logger = logging.getLogger("labelfleet")
+    logger.handlers, logger.propagate = [_Stderr()], False
+    logger.setLevel(logging.INFO)
     if sys.stderr.isatty():
         progress.display.set(_bar)
 

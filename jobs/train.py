@@ -5,48 +5,28 @@ from typing import Annotated, Any
 
 import typer
 
-from jobs.flags import (
-    DataArgument,
-    JsonFlag,
-    LabelNames,
-    RecipeFlags,
-    SkipBadImages,
-    Thumbnails,
-    as_keywords,
-)
-from jobs.terminal import print_metrics
-from orchestrator.data.options import DataOptions
-from orchestrator.engines.resources import Resources
+from labelfleet.jobs.flags import DataArgument, JsonFlag
+from labelfleet.jobs.terminal import print_metrics
+from labelfleet.orchestrator.data.options import DataOptions
+from labelfleet.orchestrator.engines.resources import Resources
+from labelfleet.orchestrator.workflows.options import RecipeOptions, TrainOptions
 
 
 def train(
     data: DataArgument,
     out: Annotated[str, typer.Option(metavar="RUN", help="The run folder to write.")],
-    recipe: RecipeFlags,
+    *,
+    recipe: RecipeOptions,
+    options: TrainOptions,
     columns: DataOptions,
     resources: Resources,
-    valid: Annotated[
-        str | None, typer.Option(metavar="DATA", help="Rows to validate on, never trained on.")
-    ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a finished run.")] = False,
-    skip_bad_images: SkipBadImages = False,
-    label_names: LabelNames = None,
-    thumbnails: Thumbnails = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Train a model on labelled images or a table."""
-    from orchestrator import training
+    from labelfleet.orchestrator.workflows import training
 
     run = training.train(
-        data,
-        out,
-        valid=valid,
-        overwrite=overwrite,
-        skip_bad_images=skip_bad_images,
-        label_names=label_names,
-        thumbnails=thumbnails,
-        **recipe.keywords(),
-        **as_keywords(columns, resources),
+        data, out, recipe=recipe, options=options, columns=columns, resources=resources
     )
     if as_json:
         print(json.dumps({"run": run.folder, **run.metrics, **run.summary}))

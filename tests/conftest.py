@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from orchestrator.engines.embedded import embedded_ray
+from labelfleet.orchestrator.engines.embedded import embedded_ray
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def pytest_runtest_setup(item):
 def ray_engine():
     """A real embedded Ray with two CPUs. While it is up, the default engine is Ray."""
     with embedded_ray(num_cpus=2, num_gpus=0, object_store_memory=300 * 2**20):
-        from orchestrator.engines.on_ray import RayEngine
+        from labelfleet.orchestrator.engines.on_ray import RayEngine
 
         yield RayEngine()
 
@@ -62,7 +62,7 @@ def vgg_weights(tmp_path_factory):
 @pytest.fixture(scope="session")
 def pictures(tmp_path_factory):
     """A label file of 90 small tagged pictures; `test.csv`, beside it, has 30 more. Read-only."""
-    from orchestrator.demo_pictures import draw_pictures
+    from labelfleet.orchestrator.workflows.demo_pictures import draw_pictures
 
     folder = tmp_path_factory.mktemp("pictures")
     draw_pictures(folder / "train.csv", 90, test=False)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from workers.errors import UserError
+from labelfleet.workers.errors import UserError
 
 LESS_MEMORY = (
     "Use a machine with more, or lower head.batch_size, head.landmarks, clusters.pack or "

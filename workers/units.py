@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from workers.features import Features, Matrix
-from workers.targets import Schema, Targets
+from labelfleet.workers.features import Features, Matrix
+from labelfleet.workers.targets import Schema, Targets
 
 SCORING_ROWS = 1024
 

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from orchestrator.config.section import Section
+from labelfleet.orchestrator.config.section import Section
 
 DEPENDENT_METHODS = ("binary_relevance", "powerset", "super_classes", "chain", "ecc")
 
@@ -43,18 +43,18 @@ class SuperClasses(Section):
     significance: float = Field(0.01, gt=0, lt=1)  # of the test for dependence, over all pairs
 
 
-def unused_keys(recipe: Any) -> dict[str, str]:
-    """Keys and sections that have no effect with `recipe`, each with what to set with it."""
+def unused_keys(recipe: Any) -> dict[str, tuple[str, str]]:
+    """As `effect.unused_keys`, for the sections of this module."""
     unused = {}
     if recipe.method not in DEPENDENT_METHODS:
-        unused["base"] = f"method={', '.join(DEPENDENT_METHODS[:-1])} or {DEPENDENT_METHODS[-1]}"
+        unused["base"] = ("method", " or ".join(DEPENDENT_METHODS))
     if recipe.method != "super_classes":
-        unused["super_classes"] = "method=super_classes"
+        unused["super_classes"] = ("method", "super_classes")
     if recipe.method not in ("chain", "ecc"):
-        return unused | {"chains": "method=ecc or method=chain"}
+        return unused | {"chains": ("method", "ecc or chain")}
     if recipe.method == "chain":
         for key in ("count", "row_rate", "col_rate", "vote"):
-            unused[f"chains.{key}"] = "method=ecc"
+            unused[f"chains.{key}"] = ("method", "ecc")
     if recipe.chains.inputs != "out_of_fold":
-        unused["chains.folds"] = "chains.inputs=out_of_fold"
+        unused["chains.folds"] = ("chains.inputs", "out_of_fold")
     return unused

@@ -1,8 +1,8 @@
 """Which keys of a recipe have no effect, so that setting one is an error and not a silent no-op."""
 
-from orchestrator.config import chains
-from orchestrator.config.recipe import Recipe
-from workers.errors import UserError
+from labelfleet.orchestrator.config import chains
+from labelfleet.orchestrator.config.recipe import Recipe
+from labelfleet.workers.errors import Option, UserError
 
 CLUSTER_KEYS = ("clusters", "head", "merge", "pooling")
 _NEURAL_KEYS = ("loss", "hidden", "dropout", "epochs", "patience", "batch_size", "learning_rate")
@@ -12,34 +12,35 @@ def lies_under(key: str, section: str) -> bool:
     return key == section or key.startswith(section + ".")
 
 
-def unused_keys(recipe: Recipe) -> dict[str, str]:
-    """Keys and sections that have no effect, each with what to set with it."""
+def unused_keys(recipe: Recipe) -> dict[str, tuple[str, str]]:
+    """Keys and sections that have no effect, each with the key and values that give it one."""
     unused = chains.unused_keys(recipe)
     if recipe.labels.subset == "all":
-        unused["labels.count"] = "labels.subset=commonest or labels.subset=random"
+        unused["labels.count"] = ("labels.subset", "commonest or random")
     if recipe.method not in ("auto", "clusters"):
-        return unused | dict.fromkeys(CLUSTER_KEYS, "method=clusters")
+        return unused | dict.fromkeys(CLUSTER_KEYS, ("method", "clusters"))
     if recipe.head.kind != "conv":
-        unused["pooling"] = "head.kind=conv"
+        unused["pooling"] = ("head.kind", "conv")
     if recipe.head.kind != "kernel":
         for key in ("landmarks", "gamma", "ridge", "linear", "blend"):
-            unused[f"head.{key}"] = "head.kind=kernel"
+            unused[f"head.{key}"] = ("head.kind", "kernel")
     elif not recipe.head.blend:
         if recipe.method == "clusters":
-            unused["validation.refit"] = "head.kind=dense or head.kind=conv"
+            unused["validation.refit"] = ("head.kind", "dense or conv")
         for key in _NEURAL_KEYS:
-            unused[f"head.{key}"] = "head.kind=dense or head.kind=conv"
+            unused[f"head.{key}"] = ("head.kind", "dense or conv")
     if recipe.clusters.strategy != "redundant":
-        unused["merge"] = unused["clusters.copies"] = "clusters.strategy=redundant"
+        unused["merge"] = unused["clusters.copies"] = ("clusters.strategy", "redundant")
     if recipe.clusters.strategy == "none":
-        unused["clusters.count"] = unused["clusters.pack"] = "clusters.strategy=random"
+        unused["clusters.count"] = unused["clusters.pack"] = ("clusters.strategy", "random")
     return unused
 
 
 def check_keys(recipe: Recipe) -> None:
-    for section, remedy in unused_keys(recipe).items():
+    for section, (needed, values) in unused_keys(recipe).items():
         if key := _given_under(recipe, section):
-            raise UserError(f"{key} has no effect with this recipe; set {remedy} with it.")
+            remedy = (Option(needed), f"={values} with it.")
+            raise UserError(Option(key), " has no effect with this recipe; set ", *remedy)
     if recipe.reads_maps and len(recipe.features.backbone) > 1:
         raise UserError("head.kind=conv reads one backbone's maps; name one in features.backbone.")
 

@@ -8,12 +8,12 @@ from typing import Any
 import pydantic
 import yaml
 
-from orchestrator import storage
-from orchestrator.config.effect import CLUSTER_KEYS, check_keys, lies_under, unused_keys
-from orchestrator.config.recipe import Recipe
-from workers.errors import UserError
+from labelfleet.orchestrator import storage
+from labelfleet.orchestrator.config.effect import CLUSTER_KEYS, check_keys, lies_under, unused_keys
+from labelfleet.orchestrator.config.recipe import Recipe
+from labelfleet.workers.errors import Option, UserError
 
-BUILT_IN = Path(__file__).parents[2] / "jobs" / "recipes"
+BUILT_IN = Path(__file__).with_name("recipes")
 
 
 def load_recipe(
@@ -115,8 +115,8 @@ def _build(values: dict[str, Any], given: set[str]) -> Recipe:
         problem = error.errors()[0]
         key = ".".join(str(part) for part in problem["loc"][:2])
         reason = problem["msg"].removeprefix("Value error, ")
-        named = f"{key} cannot be {values[key]!r}" if key in values else key
-        raise UserError(f"{named}: {reason[0].lower()}{reason[1:]}.") from error
+        refused = f" cannot be {values[key]!r}" if key in values else ""
+        raise UserError(Option(key), f"{refused}: {reason[0].lower()}{reason[1:]}.") from error
 
 
 def _nest(values: dict[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """Everything that shapes a model. The defaults here are the `default` recipe."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from orchestrator.config.chains import Base, Chains, SuperClasses
-from orchestrator.config.section import Section
+from labelfleet.orchestrator.config.chains import Base, Chains, SuperClasses
+from labelfleet.orchestrator.config.section import Section
 
 Metric = Literal[
     "samples_f1",
@@ -112,6 +113,14 @@ class Recipe(Section):
     @property
     def reads_maps(self) -> bool:
         return self.method in ("auto", "clusters") and self.head.kind == "conv"
+
+    @property
+    def channel_block(self) -> int:
+        """0 for vectors. Maps are kept as the maximum of every so many channels.
+
+        Every window that is a multiple of the block is a maximum over neighbouring blocks.
+        """
+        return math.gcd(self.pooling.window, self.pooling.stride) if self.reads_maps else 0
 
     def metric(self, is_tags: bool) -> str:
         return self.optimize or ("samples_f1" if is_tags else "hamming_score")

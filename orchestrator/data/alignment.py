@@ -5,9 +5,9 @@ import logging
 import numpy as np
 from scipy import sparse
 
-from orchestrator.data.cells import listing
-from workers.errors import UserError
-from workers.targets import UNKNOWN, Schema, Targets
+from labelfleet.orchestrator.data.cells import listing
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.targets import UNKNOWN, Schema, Targets
 
 logger = logging.getLogger(__name__)
 

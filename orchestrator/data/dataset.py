@@ -1,5 +1,6 @@
 """A data file, read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from workers.targets import Targets
+from labelfleet.workers.targets import Targets
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Dataset:
     table: pa.Table | sparse.csr_array | None = None  # feature columns, not yet encoded
     groups: np.ndarray | None = None  # (rows,) int64 hashes of --group, alike in every file
     folds: np.ndarray | None = None  # (rows,) integer codes of --fold-column
+    digests: list[str] | None = None  # of the images' contents, once they are scanned
     layout: dict[str, Any] = field(default_factory=dict)  # JSON; a run keeps it to read more files
 
     def __len__(self) -> int:
@@ -35,7 +37,19 @@ class Dataset:
             ids=[self.ids[row] for row in rows],
             targets=None if self.targets is None else self.targets.take(rows),
             images=None if self.images is None else [self.images[row] for row in rows],
+            digests=None if self.digests is None else [self.digests[row] for row in rows],
             table=table,
             groups=None if self.groups is None else self.groups[rows],
             folds=None if self.folds is None else self.folds[rows],
         )
+
+
+@dataclass(frozen=True)
+class Images:
+    paths: list[str]
+    digests: list[str]
+
+    @classmethod
+    def of(cls, files: Sequence[Dataset]) -> "Images":
+        paths = [path for file in files for path in file.images or ()]
+        return cls(paths, [digest for file in files for digest in file.digests or ()])

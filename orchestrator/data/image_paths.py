@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from pyarrow import fs
 
-from orchestrator import storage
-from orchestrator.data.columns.names import is_image_file
-from workers.errors import UserError
-from workers.vision.decoding import IMAGE_SUFFIXES
+from labelfleet.orchestrator import storage
+from labelfleet.orchestrator.data.columns.names import is_image_file
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.vision.decoding import IMAGE_SUFFIXES
 
 _PROBES = 50
 _SUFFIXES = tuple(IMAGE_SUFFIXES)

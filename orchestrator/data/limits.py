@@ -1,6 +1,6 @@
 """Sizes past which a data file is refused."""
 
-from workers.errors import UserError
+from labelfleet.workers.errors import UserError
 
 MAX_LABELS = 5_000_000
 MAX_CLASSES = 50_000  # of one multi-class target

@@ -1,20 +1,15 @@
 """How a user describes a data file. Light to import: the command line builds its flags from it."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, fields
 
-from workers.errors import UserError
+from labelfleet.orchestrator.config.options import described
+from labelfleet.workers.errors import UserError
 
 _CHOICES = {
     "blank": ("unknown", "absent"),
     "minus_one": ("unknown", "absent", "present", "class"),
     "header": ("yes", "no"),
 }
-
-
-def described(text: str, metavar: str | None = None, default: Any = None) -> Any:
-    """A dataclass field that is also a command-line option."""
-    return field(default=default, metadata={"help": text, "metavar": metavar})
 
 
 @dataclass(frozen=True)
@@ -38,6 +33,10 @@ class DataOptions:
     header: str | None = described("Whether the first line names the columns.", "yes|no")
 
     def __post_init__(self) -> None:
+        for field in fields(self):  # Python callers may give paths, and lists of columns
+            value = getattr(self, field.name)
+            text = ",".join(value) if isinstance(value, list | tuple) else value and str(value)
+            object.__setattr__(self, field.name, text)
         for name, choices in _CHOICES.items():
             value = getattr(self, name)
             if value is not None and value not in choices:

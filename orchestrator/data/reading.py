@@ -12,18 +12,23 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from orchestrator import storage
-from orchestrator.data import cells, image_paths
-from orchestrator.data.columns import feature_columns, label_lists, names
-from orchestrator.data.columns.assignment import assign_roles
-from orchestrator.data.columns.roles import Roles
-from orchestrator.data.columns.target_columns import Reading, is_flag_column, meaning, read_targets
-from orchestrator.data.dataset import Dataset
-from orchestrator.data.formats.detect import read_sheet
-from orchestrator.data.options import DataOptions
-from orchestrator.data.sheet import Sheet
-from workers.errors import UserError
-from workers.targets import Targets
+from labelfleet.orchestrator import storage
+from labelfleet.orchestrator.data import cells, image_paths
+from labelfleet.orchestrator.data.columns import feature_columns, label_lists, names
+from labelfleet.orchestrator.data.columns.assignment import assign_roles
+from labelfleet.orchestrator.data.columns.roles import Roles
+from labelfleet.orchestrator.data.columns.target_columns import (
+    Reading,
+    is_flag_column,
+    meaning,
+    read_targets,
+)
+from labelfleet.orchestrator.data.dataset import Dataset
+from labelfleet.orchestrator.data.formats.detect import read_sheet
+from labelfleet.orchestrator.data.options import DataOptions
+from labelfleet.orchestrator.data.sheet import Sheet
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.targets import Targets
 
 logger = logging.getLogger(__name__)
 
@@ -124,7 +129,7 @@ def naming(source: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"{source}: {error}") from None
+        raise UserError(f"{source}: ", *error.args) from None
 
 
 def _is_image(path: str) -> bool:

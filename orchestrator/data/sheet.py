@@ -11,8 +11,8 @@ from functools import cached_property
 import pyarrow as pa
 from scipy import sparse
 
-from orchestrator.data import cells
-from workers.errors import UserError
+from labelfleet.orchestrator.data import cells
+from labelfleet.workers.errors import UserError
 
 SAMPLE_ROWS = 1000
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from orchestrator import storage
-from orchestrator.data.dataset import Dataset
-from orchestrator.data.image_paths import Listings
-from workers.targets import Targets
+from labelfleet.orchestrator import storage
+from labelfleet.orchestrator.data.dataset import Dataset
+from labelfleet.orchestrator.data.image_paths import Listings
+from labelfleet.workers.targets import Targets
 
 SHOWN = 10  # entries of each list
 TAIL_BOUNDS = (0, 1, 9, 99)  # the most rows of a label in each band but the last

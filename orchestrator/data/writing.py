@@ -12,15 +12,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from orchestrator import storage
-from orchestrator.data import cells
-from orchestrator.data.cells import safe_cell
-from orchestrator.data.columns.names import PROBABILITY_SUFFIX, is_image_file
-from orchestrator.data.formats import delimited
-from orchestrator.data.formats.detect import read_text, suffix_of
-from orchestrator.data.reading import naming
-from orchestrator.predictions import Predictions
-from workers.errors import UserError
+from labelfleet.orchestrator import storage
+from labelfleet.orchestrator.data import cells
+from labelfleet.orchestrator.data.cells import safe_cell
+from labelfleet.orchestrator.data.columns.names import is_image_file
+from labelfleet.orchestrator.data.formats import delimited
+from labelfleet.orchestrator.data.formats.detect import read_text, suffix_of
+from labelfleet.orchestrator.data.predictions import Predictions
+from labelfleet.orchestrator.data.reading import naming
+from labelfleet.workers.errors import UserError
 
 __all__ = ["check_output", "read_label_names", "safe_cell", "write_predictions"]
 
@@ -114,23 +114,9 @@ def _suffix(out: storage.Location) -> str:
     return os.path.splitext(out)[1].lower()
 
 
-def _columns(block: Predictions) -> dict[str, list[Any]]:
-    scores = [[round(score, 6) for score in row] for row in block.scores]
-    if block.targets is None:
-        return {"id": block.ids, "labels": block.labels, "scores": scores}
-    columns: dict[str, list[Any]] = {"id": block.ids}
-    for index, target in enumerate(block.targets):
-        for name, rows in ((target, block.labels), (target + PROBABILITY_SUFFIX, scores)):
-            while name in columns:  # a target may be called `id`
-                name += "_"
-            # A row without an answer, such as an unreadable image, has empty lists.
-            columns[name] = [row[index] if row else None for row in rows]
-    return columns
-
-
 def _csv_text(blocks: Iterable[Predictions]) -> Iterator[str]:
     for number, block in enumerate(blocks):
-        columns, text = _columns(block), io.StringIO()
+        columns, text = block.columns(), io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
         if number == 0:
             writer.writerow(map(safe_cell, columns))
@@ -150,7 +136,7 @@ def _csv_cell(value: Any) -> Any:
 
 
 def _jsonl_text(blocks: Iterable[Predictions]) -> Iterator[str]:
-    for columns in map(_columns, blocks):
+    for columns in map(Predictions.columns, blocks):
         rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
         yield "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
@@ -180,7 +166,7 @@ def _write_parquet(blocks: Iterable[Predictions], file: pa.NativeFile) -> None:
     writer = None
     try:
         for block in blocks:
-            columns = _columns(block)
+            columns = block.columns()
             if writer is None:
                 pair = [pa.string(), pa.float64()]
                 types = pair * len(block.targets) if block.targets else map(pa.list_, pair)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from workers.features import Features
+from labelfleet.workers.features import Features
 
 
 class Engine(ABC):

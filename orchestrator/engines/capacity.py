@@ -4,8 +4,8 @@ import os
 import re
 from dataclasses import dataclass, replace
 
-from orchestrator.engines.base import threads_for
-from workers.errors import UserError
+from labelfleet.orchestrator.engines.base import threads_for
+from labelfleet.workers.errors import UserError
 
 # Ray lists only live nodes, so a cluster that scales from zero describes its workers here.
 WORKER_VARIABLE = "LABELFLEET_WORKER"
@@ -74,7 +74,7 @@ class Capacity:
         threads = threads_for(min(tasks, self.slots(least)), sum(cores))
         return replace(least, cpus=min(threads, max(cores, default=1)))
 
-    def roomier(self, need: Amount) -> Amount | None:
+    def doubled(self, need: Amount) -> Amount | None:
         """Twice `need`, so that fewer tasks share a node's memory; None if one has it all."""
         cpus = max((int(node.cpus) for node in self.nodes if node.holds(need)), default=0)
         more = Amount(min(2 * need.cpus, cpus), min(2 * need.gpus, 1))

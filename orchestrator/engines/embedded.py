@@ -13,7 +13,7 @@ from unittest import mock
 
 import psutil
 
-from orchestrator.engines.driver import own_stdout_and_sigterm
+from labelfleet.orchestrator.engines.driver import own_stdout_and_sigterm
 
 # Ray adds up to 64 bytes to this folder's path, and a socket's path holds at most 103.
 LONGEST_TEMP_ROOT = 24

@@ -10,9 +10,9 @@ from typing import Any
 import joblib
 from threadpoolctl import threadpool_limits
 
-from orchestrator.engines.base import Engine, threads_for
-from workers.errors import UserError
-from workers.runtime import has_cuda, run_task
+from labelfleet.orchestrator.engines.base import Engine, threads_for
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.runtime import has_cuda, run_task
 
 TASKS_ON_A_GPU = 2
 

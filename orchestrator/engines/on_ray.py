@@ -13,11 +13,11 @@ import ray
 from ray import exceptions
 from threadpoolctl import threadpool_limits
 
-from orchestrator.engines.base import Engine, in_order
-from orchestrator.engines.capacity import Amount, Capacity, promised_worker
-from workers.errors import UserError
-from workers.features import Features
-from workers.runtime import LESS_MEMORY, OutOfMemory, has_cuda, run_task
+from labelfleet.orchestrator.engines.base import Engine, in_order
+from labelfleet.orchestrator.engines.capacity import Amount, Capacity, promised_worker
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.features import Features
+from labelfleet.workers.runtime import LESS_MEMORY, OutOfMemory, has_cuda, run_task
 
 log = logging.getLogger(__name__)
 
@@ -108,12 +108,12 @@ class _Tasks:
 
     def __init__(self, function: Callable[..., Any], count: int, gpus: float) -> None:
         self.function, self.name, self.count = function, function.__name__, count
-        self.capacity, self.looked = current_capacity(), time.monotonic()
+        self.capacity, self.refreshed = current_capacity(), time.monotonic()
         self.need = self.capacity.need(count, gpus)
         self.threads = int(self.need.cpus)
         self.running: dict[Any, _Call] = {}
-        self.said: set[str] = set()
-        self.quiet_since, self.patience = self.looked, SECONDS_BEFORE_NOTICE
+        self.logged: set[str] = set()
+        self.quiet_since, self.patience = self.refreshed, SECONDS_BEFORE_NOTICE
 
     def run(self, calls: Iterable[tuple[Any, ...]], ordered: bool) -> Iterator[tuple[int, Any]]:
         waiting, sent = enumerate(calls), 0
@@ -132,8 +132,8 @@ class _Tasks:
                 for numbered in self._collect():
                     yield numbered
                     self.quiet_since, self.patience = time.monotonic(), SECONDS_BEFORE_NOTICE
-                if time.monotonic() - self.looked >= SECONDS_BETWEEN_LOOKS:
-                    self._look()
+                if time.monotonic() - self.refreshed >= SECONDS_BETWEEN_LOOKS:
+                    self._refresh()
         finally:
             for reference in self.running if ray.is_initialized() else ():
                 ray.cancel(reference, force=True)
@@ -158,7 +158,7 @@ class _Tasks:
             self._submit(call)
             return []
         if call.need.gpus and device == "cpu":
-            self._say_once("A task got a GPU that torch cannot use, and ran on the CPU.")
+            self._log_once("A task got a GPU that torch cannot use, and ran on the CPU.")
         return [(call.index, result)]
 
     def _recover(self, call: _Call, error: Exception) -> None:
@@ -166,7 +166,7 @@ class _Tasks:
         cause = error.cause if isinstance(error, exceptions.RayTaskError) else error
         if isinstance(cause, OutOfMemory | exceptions.OutOfMemoryError):
             if call.need == self.need:  # or another task has raised it since
-                self.need = self._roomier()
+                self.need = self._larger_need()
                 log.warning("A task ran out of memory; each now reserves %s.", self.need)
         elif isinstance(cause, _NODE_LOST):
             call.lost_nodes += 1
@@ -175,7 +175,7 @@ class _Tasks:
                     f"A task ({self.name}) lost its node {call.lost_nodes} times. Use steadier "
                     "nodes; the same command resumes the run."
                 ) from error
-            self._say_once("A node was lost; its tasks run again.")
+            self._log_once("A node was lost; its tasks run again.")
         elif isinstance(cause, exceptions.WorkerCrashedError):
             call.crashes += 1
             if call.crashes > MOST_CRASHES:
@@ -183,7 +183,7 @@ class _Tasks:
                     f"The process of a task ({self.name}) died {call.crashes} times, most likely "
                     f"for lack of memory. {LESS_MEMORY}"
                 ) from error
-            self._say_once("A worker died; its task runs again.")
+            self._log_once("A worker died; its task runs again.")
         elif isinstance(cause, exceptions.ObjectStoreFullError | exceptions.OutOfDiskError):
             raise _store_is_full() from error
         elif isinstance(cause, UserError):
@@ -191,16 +191,16 @@ class _Tasks:
         else:
             raise error
 
-    def _roomier(self) -> Amount:
-        if need := self.capacity.roomier(self.need):
+    def _larger_need(self) -> Amount:
+        if need := self.capacity.doubled(self.need):
             return need
         raise OutOfMemory(
             f"A task ({self.name}) ran out of memory with a node to itself. {LESS_MEMORY}"
         ) from None
 
-    def _look(self) -> None:
+    def _refresh(self) -> None:
         """Follow the nodes that come and go, and explain a long wait."""
-        self.capacity, self.looked = current_capacity(), time.monotonic()
+        self.capacity, self.refreshed = current_capacity(), time.monotonic()
         smaller = self.capacity.need(self.count, self.need.gpus)
         if not self.capacity.slots(self.need) and self.capacity.slots(smaller):
             self.need, self.threads = smaller, int(smaller.cpus)  # the large nodes are gone
@@ -208,8 +208,8 @@ class _Tasks:
                 ray.cancel(reference, force=True)
                 self._submit(self.running.pop(reference))
         if not self.capacity.is_up(self.need):
-            self._say_once(f"Waiting for a node with {self.need}; none is up.", logging.INFO)
-        if (waited := self.looked - self.quiet_since) >= self.patience:
+            self._log_once(f"Waiting for a node with {self.need}; none is up.", logging.INFO)
+        if (waited := self.refreshed - self.quiet_since) >= self.patience:
             self.patience *= 2
             log.info("After %.0f s, still waiting for %s.", waited, self._awaited())
 
@@ -222,9 +222,9 @@ class _Tasks:
             f"the cluster has {Amount(free.get('CPU', 0), free.get('GPU', 0))} free"
         )
 
-    def _say_once(self, text: str, level: int = logging.WARNING) -> None:
-        if text not in self.said:
-            self.said.add(text)
+    def _log_once(self, text: str, level: int = logging.WARNING) -> None:
+        if text not in self.logged:
+            self.logged.add(text)
             log.log(level, "%s", text)
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from orchestrator.data.options import described
-from workers.errors import UserError
+from labelfleet.orchestrator.config.options import described
+from labelfleet.workers.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""From image files to cached backbone features."""
+"""From images and tables to the vectors that models read."""

@@ -8,13 +8,13 @@ from typing import Any
 import joblib
 import pydantic
 
-from orchestrator.config import chains
-from orchestrator.config.recipe import Head
-from workers.chains.classifiers import Classifier, Dense
-from workers.chains.links import Base
-from workers.chains.logistic import Logistic
-from workers.chains.solver import Settings
-from workers.errors import UserError
+from labelfleet.orchestrator.config import chains
+from labelfleet.orchestrator.config.recipe import Head
+from labelfleet.workers.chains.classifiers import Classifier, Dense
+from labelfleet.workers.chains.links import Base
+from labelfleet.workers.chains.logistic import Logistic
+from labelfleet.workers.chains.solver import Settings
+from labelfleet.workers.errors import UserError
 
 # Each link gets one thread: the units already fill the cores.
 SHORT_NAMES: dict[str, tuple[str, dict[str, Any]]] = {

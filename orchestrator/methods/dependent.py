@@ -1,24 +1,27 @@
 """Plans of the methods made of base models: binary relevance, powersets and chains."""
 
 import logging
+from abc import abstractmethod
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from orchestrator.config.chains import Chains
-from orchestrator.config.recipe import Recipe
-from orchestrator.methods.base_models import MEASURE_DISTANCES, base_model
-from orchestrator.methods.plan import Plan, unit_seed
-from orchestrator.methods.super_classes import find_groups
-from orchestrator.methods.table_defaults import table_candidates
-from workers.chains.learners import BaseLearner, ChainLearner, PowersetLearner, number_rows
-from workers.chains.logistic import BATCH_LINKS, Logistic
-from workers.errors import UserError
-from workers.targets import UNKNOWN, Schema
-from workers.units import Learner, TrainingData, Unit
-
-__all__ = ["dependent_learner", "dependent_plan", "table_candidates", "work_seconds"]
+from labelfleet.orchestrator.config.chains import Chains
+from labelfleet.orchestrator.config.recipe import Recipe
+from labelfleet.orchestrator.methods.base_models import MEASURE_DISTANCES, base_model
+from labelfleet.orchestrator.methods.plan import Method, Plan, unit_seed
+from labelfleet.orchestrator.methods.super_classes import find_groups
+from labelfleet.workers.chains.learners import (
+    BaseLearner,
+    ChainLearner,
+    PowersetLearner,
+    number_rows,
+)
+from labelfleet.workers.chains.logistic import BATCH_LINKS, Logistic
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.targets import UNKNOWN, Schema, Targets
+from labelfleet.workers.units import Learner, TrainingData, Unit
 
 MOST_LINKED_OUTPUTS = 4096  # chains and super-classes cost the square of this
 MOST_COMBINATIONS = 4096
@@ -30,55 +33,77 @@ WARM_FROM_CHAINS = 4  # fewer do not repay the common start
 logger = logging.getLogger(__name__)
 
 
-def dependent_learner(recipe: Recipe, estimator: Any = None) -> Learner:
-    """The learner of `recipe.method`. `estimator` takes the place of the recipe's base model."""
-    scale = recipe.base.scale
-    if scale is None and estimator is None and recipe.base.kind in MEASURE_DISTANCES:
-        scale = True
-    common: dict[str, Any] = {
-        "base": base_model(recipe.base, estimator),
-        "scale": scale,
-        "firm": recipe.optimize == "exact_match",
-    }
-    if recipe.method in ("powerset", "super_classes"):
-        return PowersetLearner(**common)
-    if recipe.method == "binary_relevance":
-        return ChainLearner(**common, inputs="none")
-    chains = recipe.chains
-    warm = recipe.method == "ecc" and chains.count >= WARM_FROM_CHAINS
-    return ChainLearner(
-        **common, warm=warm, inputs=chains.inputs, folds=chains.folds, beam=chains.beam
-    )
+class WithBaseModel(Method):
+    @property
+    def description(self) -> str:
+        return f"{self.recipe.method} of {self.recipe.base.kind}"
+
+    def _common(self, estimator: Any) -> dict[str, Any]:
+        """The settings that every learner of a base model takes."""
+        base, scale = self.recipe.base, self.recipe.base.scale
+        if scale is None and estimator is None and base.kind in MEASURE_DISTANCES:
+            scale = True
+        firm = self.recipe.optimize == "exact_match"
+        return {"base": base_model(base, estimator), "scale": scale, "firm": firm}
+
+    def plan(self, data: TrainingData, learner: Learner) -> Plan:
+        assert isinstance(learner, BaseLearner)
+        _check_size(self.recipe, data, learner)
+        if learner.scale is None and not data.features.parts:
+            learner = replace(learner, scale=False)  # a table: this spares a task
+        return self._plan(data, learner)
+
+    @abstractmethod
+    def _plan(self, data: TrainingData, learner: BaseLearner) -> Plan: ...
+
+    def _of_groups(self, learner: Learner, groups: list[np.ndarray]) -> Plan:
+        units = [Unit(i, group, unit_seed(self.recipe.seed, i)) for i, group in enumerate(groups)]
+        return Plan(learner, units, "average")
+
+    def seconds(self, targets: Targets, width: int) -> float:
+        models = self.recipe.chains.count if self.recipe.method == "ecc" else 1
+        cells = models * len(targets) * targets.schema.n_outputs
+        if self.recipe.base.kind == "logistic":
+            return cells * (4e-7 + 2e-9 * width)
+        return cells * 2e-5 * width**0.5
 
 
-def dependent_plan(recipe: Recipe, data: TrainingData, learner: Learner) -> Plan:
-    if not isinstance(learner, BaseLearner):
-        raise TypeError("The learner must come from dependent_learner.")
-    _check_size(recipe, data, learner)
-    if learner.scale is None and not data.features.parts:
-        learner = replace(learner, scale=False)  # a table: this spares a task
-    everything = np.arange(len(data.targets.schema.names))
-    if recipe.method in ("chain", "ecc"):
-        return _chain_plan(recipe, data, learner)
-    if recipe.method == "powerset":
-        groups = [everything]
-    elif recipe.method == "super_classes":
-        groups = find_groups(data, learner, recipe.super_classes, recipe.seed)
-    elif isinstance(learner.base, Logistic) and data.targets.schema.is_tags:
-        groups = np.array_split(everything, -(-len(everything) // BATCH_LINKS))
-    else:
-        groups = np.array_split(everything, min(len(everything), MOST_INDEPENDENT_UNITS))
-    units = [Unit(i, group, unit_seed(recipe.seed, i)) for i, group in enumerate(groups)]
-    return Plan(learner, units, "average")
+class BinaryRelevance(WithBaseModel):
+    def learner(self, estimator: Any = None) -> Learner:
+        return ChainLearner(**self._common(estimator), inputs="none")
+
+    def _plan(self, data: TrainingData, learner: BaseLearner) -> Plan:
+        size = len(data.targets.schema.names)
+        batched = isinstance(learner.base, Logistic) and data.targets.schema.is_tags
+        count = -(-size // BATCH_LINKS) if batched else min(size, MOST_INDEPENDENT_UNITS)
+        return self._of_groups(learner, np.array_split(np.arange(size), count))
 
 
-def work_seconds(recipe: Recipe, rows: int, width: int, outputs: int) -> float:
-    """A rough guess at the core-seconds of one fit. `width` is a row's non-zero features."""
-    models = recipe.chains.count if recipe.method == "ecc" else 1
-    cells = models * rows * outputs
-    if recipe.base.kind == "logistic":
-        return cells * (4e-7 + 2e-9 * width)
-    return cells * 2e-5 * width**0.5
+class Powerset(WithBaseModel):
+    def learner(self, estimator: Any = None) -> Learner:
+        return PowersetLearner(**self._common(estimator))
+
+    def _plan(self, data: TrainingData, learner: BaseLearner) -> Plan:
+        return self._of_groups(learner, [np.arange(len(data.targets.schema.names))])
+
+
+class SuperClasses(Powerset):
+    def _plan(self, data: TrainingData, learner: BaseLearner) -> Plan:
+        groups = find_groups(data, learner, self.recipe.super_classes, self.recipe.seed)
+        return self._of_groups(learner, groups)
+
+
+class Chain(WithBaseModel):
+    """One chain, or an ensemble of them."""
+
+    def learner(self, estimator: Any = None) -> Learner:
+        chains = self.recipe.chains
+        warm = self.recipe.method == "ecc" and chains.count >= WARM_FROM_CHAINS
+        own = chains.model_dump(include={"inputs", "folds", "beam"})
+        return ChainLearner(**self._common(estimator), warm=warm, **own)
+
+    def _plan(self, data: TrainingData, learner: BaseLearner) -> Plan:
+        return _chain_plan(self.recipe, data, learner)
 
 
 def _chain_plan(recipe: Recipe, data: TrainingData, learner: Learner) -> Plan:

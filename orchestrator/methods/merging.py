@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from orchestrator.methods.plan import Merge
-from orchestrator.scoring.classes import class_argmax, class_normalize
-from workers.targets import Schema
+from labelfleet.orchestrator.methods.plan import Merge
+from labelfleet.orchestrator.scoring.classes import class_argmax, class_normalize
+from labelfleet.workers.targets import Schema
 
 
 def merge_scores(

@@ -3,9 +3,9 @@
 import numpy as np
 from scipy import sparse
 
-from orchestrator.config.recipe import Clusters, Labels
-from workers.errors import UserError
-from workers.targets import Schema, Targets
+from labelfleet.orchestrator.config.recipe import Clusters, Labels
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.targets import Schema, Targets
 
 LABELS_PER_CLUSTER = 128
 MOST_CLUSTERS = 50

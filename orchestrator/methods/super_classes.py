@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 from scipy import special
 
-from orchestrator.config.chains import SuperClasses
-from workers.chains.learners import BaseLearner, ChainLearner, number_rows
-from workers.chains.links import deal_folds
-from workers.features import Features
-from workers.targets import UNKNOWN, Targets
-from workers.units import Split, TrainingData, Unit, fit_unit
+from labelfleet.orchestrator.config.chains import SuperClasses
+from labelfleet.workers.chains.learners import BaseLearner, ChainLearner, number_rows
+from labelfleet.workers.chains.links import deal_folds
+from labelfleet.workers.features import Features
+from labelfleet.workers.targets import UNKNOWN, Targets
+from labelfleet.workers.units import Split, TrainingData, Unit, fit_unit
 
 MEASURED_ROWS = 4000
 FOLDS = 3

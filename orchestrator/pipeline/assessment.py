@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from orchestrator.config.recipe import Recipe
-from orchestrator.data.alignment import align_targets
-from orchestrator.pipeline.fitted import Fitted
-from orchestrator.scoring.counts import known_targets
-from orchestrator.scoring.decisions import tune_rule
-from orchestrator.scoring.metrics import Block, Evaluation, evaluate
-from workers.errors import UserError
-from workers.targets import Schema, Targets
+from labelfleet.orchestrator.config.recipe import Recipe
+from labelfleet.orchestrator.data.alignment import align_targets
+from labelfleet.orchestrator.pipeline.fitted import Fitted
+from labelfleet.orchestrator.scoring.counts import known_targets
+from labelfleet.orchestrator.scoring.decisions import tune_rule
+from labelfleet.orchestrator.scoring.metrics import Block, Evaluation, evaluate
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.targets import Schema, Targets
 
 # Scores of up to so many cells are kept for the second pass of the metrics, not computed again.
 KEPT_CELLS = 2**27

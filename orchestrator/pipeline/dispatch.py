@@ -6,14 +6,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from orchestrator import progress, storage
-from orchestrator.engines.base import Engine
-from orchestrator.fingerprint import fingerprint
-from orchestrator.methods.merging import merge_scores
-from orchestrator.methods.plan import Plan
-from orchestrator.pipeline.fitted import Member
-from workers.targets import Schema
-from workers.units import Learner, Model, Shared, UnitResult, fit_units, prepare_units
+from labelfleet.orchestrator import storage
+from labelfleet.orchestrator.engines import progress
+from labelfleet.orchestrator.engines.base import Engine
+from labelfleet.orchestrator.methods.merging import merge_scores
+from labelfleet.orchestrator.methods.plan import Plan
+from labelfleet.orchestrator.pipeline.fitted import Member
+from labelfleet.orchestrator.storage.fingerprint import fingerprint
+from labelfleet.workers.targets import Schema
+from labelfleet.workers.units import Learner, Model, Shared, UnitResult, fit_units, prepare_units
 
 log = logging.getLogger(__name__)
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.methods.merging import merge_scores
-from orchestrator.methods.plan import Merge
-from orchestrator.scoring.decisions import Rule
-from workers.features import Matrix
-from workers.targets import Schema
-from workers.units import Learner, Model
+from labelfleet.orchestrator.methods.merging import merge_scores
+from labelfleet.orchestrator.methods.plan import Merge
+from labelfleet.orchestrator.scoring.decisions import Rule
+from labelfleet.workers.features import Matrix
+from labelfleet.workers.targets import Schema
+from labelfleet.workers.units import Learner, Model
 
 
 @dataclass(frozen=True)

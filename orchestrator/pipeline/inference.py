@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from orchestrator.engines.base import Engine
-from orchestrator.pipeline.fitted import Fitted
-from orchestrator.predictions import Predictions
-from workers.features import Features, Matrix
-from workers.units import SCORING_ROWS
+from labelfleet.orchestrator.data.predictions import Predictions
+from labelfleet.orchestrator.engines.base import Engine
+from labelfleet.orchestrator.pipeline.fitted import Fitted
+from labelfleet.workers.features import Features, Matrix
+from labelfleet.workers.units import SCORING_ROWS
 
 BLOCK_CELLS = 2**24
 

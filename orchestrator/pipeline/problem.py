@@ -1,47 +1,63 @@
 """The rows to learn from, read and checked before any expensive work."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from orchestrator import storage
-from orchestrator.config.effect import check_keys_for_data
-from orchestrator.config.recipe import Recipe
-from orchestrator.data.alignment import align_targets
-from orchestrator.data.dataset import Dataset
-from orchestrator.data.options import DataOptions
-from orchestrator.data.reading import read_dataset
-from orchestrator.data.table_encoder import TableEncoder
-from orchestrator.features.image_check import usable_images
-from orchestrator.pipeline.splitting import FEWEST_GROUPS, join_groups, repeated_rows
-from orchestrator.scoring.counts import known_targets
-from workers.errors import UserError
-from workers.features import Matrix, stack
-from workers.targets import Targets
+from labelfleet.orchestrator import storage
+from labelfleet.orchestrator.config.effect import check_keys_for_data
+from labelfleet.orchestrator.config.recipe import Recipe
+from labelfleet.orchestrator.data.alignment import align_targets
+from labelfleet.orchestrator.data.dataset import Dataset, Images
+from labelfleet.orchestrator.data.options import DataOptions
+from labelfleet.orchestrator.data.reading import read_dataset
+from labelfleet.orchestrator.features.images.scan import usable_rows
+from labelfleet.orchestrator.features.tables.encoder import TableEncoder
+from labelfleet.orchestrator.features.workspace import Workspace
+from labelfleet.orchestrator.methods.partitions import choose_labels
+from labelfleet.orchestrator.methods.table import method_of
+from labelfleet.orchestrator.pipeline.splitting import (
+    FEWEST_GROUPS,
+    RowConstraints,
+    join_groups,
+    repeated_rows,
+)
+from labelfleet.orchestrator.scoring.counts import known_targets
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.features import stack
+from labelfleet.workers.targets import Targets
 
 log = logging.getLogger(__name__)
 
 
+IMAGE_WIDTH = 2000  # about that of a backbone's vectors
+
+
 @dataclass(frozen=True)
 class Problem:
-    """The rows of DATA, then those of --valid. Either `paths` or `table` is set."""
+    """The usable rows of DATA, then those of --valid."""
 
     data: Dataset  # DATA as it was read
-    ids: list[str]
+    files: list[Dataset]
     targets: Targets
-    groups: np.ndarray  # rows that share a named group or an image have one number
+    rows: RowConstraints
     named_groups: np.ndarray | None  # as in `Dataset.groups`
-    valid: np.ndarray | None
-    paths: list[str] | None
-    digests: list[str]
     encoder: TableEncoder | None
-    table: Matrix | None
-    skipped: list[str]  # ids of images that could not be read
-    familiar: np.ndarray | None = None  # rows whose group a fine-tuned backbone has seen
+    skipped: Sequence[str] = ()  # ids of images that could not be read
+
+    @property
+    def ids(self) -> list[str]:
+        return [one for file in self.files for one in file.ids]
+
+    @cached_property
+    def images(self) -> Images | None:
+        return None if self.data.images is None else Images.of(self.files)
 
     def counts(self) -> dict[str, Any]:
         """Of the file, as `inspect` gives them."""
@@ -52,81 +68,62 @@ class Problem:
             "assignments": int(targets.positives.nnz),
         }
 
+    def learned_targets(self, recipe: Recipe) -> Targets:
+        targets, valid = self.targets, self.rows.valid
+        if not targets.schema.is_tags:
+            return targets
+        seen = targets if valid is None else targets.take(np.flatnonzero(~valid))
+        return targets.select(choose_labels(seen.counts(), recipe.labels, recipe.seed))
+
+    def fit_seconds(self, recipe: Recipe) -> float:
+        """The rough core-seconds of one fit. A bad base model, or too large a model, is refused."""
+        method, targets, table = method_of(recipe), self.learned_targets(recipe), self.data.table
+        method.learner()
+        width = self.encoder.n_outputs if self.encoder else IMAGE_WIDTH
+        method.check_memory(targets, width)
+        filled = table.nnz // len(self.data) if isinstance(table, sparse.csr_array) else width
+        return method.seconds(targets, filled)
+
 
 def read_problem(
-    source: storage.Location,
+    sources: Sequence[Any],
     recipe: Recipe,
     columns: DataOptions,
-    cache: str,
-    valid: storage.Location | None = None,
+    workspace: Workspace,
     skip_bad_images: bool = False,
-    keep_source: bool = False,
 ) -> Problem:
-    """Without `keep_source`, `data.table` is dropped: it can take twice the memory of `table`."""
-    problem = _read(source, recipe, columns, cache, valid, skip_bad_images)
-    if not keep_source:
-        problem = replace(problem, data=replace(problem.data, table=None))
-    pa.default_memory_pool().release_unused()
-    return problem
-
-
-def _read(
-    source: storage.Location,
-    recipe: Recipe,
-    columns: DataOptions,
-    cache: str,
-    valid: storage.Location | None,
-    skip_bad_images: bool,
-) -> Problem:
-    data = read_dataset(source, columns)
+    """`sources` are DATA and, unless it is missing or None, --valid."""
+    data = read_dataset(sources[0], columns)
     _check_learnable(data)
     is_tags = _targets(data).schema.is_tags
     check_keys_for_data(recipe, has_images=data.images is not None, is_tags=is_tags)
-    files = [data]
-    if valid is not None:
-        files.append(read_dataset(valid, DataOptions(images=columns.images), data.layout))
-    checked = [usable_images(file, cache, skip_bad_images) for file in files]
-    skipped = [
-        file.ids[row]
-        for file, (rows, _) in zip(files, checked, strict=True)
-        for row in np.setdiff1d(np.arange(len(file)), rows)
-    ]
-    usable = [
-        file if len(rows) == len(file) else file.take(rows)
-        for file, (rows, _) in zip(files, checked, strict=True)
-    ]
-    problem = assemble(usable, [digests for _, digests in checked])
-    return replace(problem, data=data, skipped=skipped, familiar=familiar_rows(problem, recipe))
+    files, usable, skipped = [data], [], []
+    if len(sources) > 1 and sources[1] is not None:
+        files.append(read_dataset(sources[1], DataOptions(images=columns.images), data.layout))
+    for file in files:
+        kept, rows = usable_rows(file, workspace, skip_bad_images)
+        usable.append(kept)
+        skipped += [file.ids[row] for row in np.setdiff1d(np.arange(len(file)), rows)]
+    problem = assemble(usable)
+    constraints = replace(problem.rows, seen_by_backbone=rows_seen_by_backbone(problem, recipe))
+    pa.default_memory_pool().release_unused()
+    return replace(problem, data=data, skipped=skipped, rows=constraints)
 
 
-def assemble(files: list[Dataset], digests: list[list[str]]) -> Problem:
+def assemble(files: list[Dataset]) -> Problem:
     """From training rows and, if there is a second file, validation rows."""
     if len(files) > 1:
-        apart = _apart(files[0], files[1], *digests)
-        files = [files[0].take(apart), files[1]]
-        digests = [digests[0] and [digests[0][row] for row in apart], digests[1]]
-    first = files[0]
+        files = [files[0].take(_apart(*files)), files[1]]
+    first, size = files[0], sum(map(len, files))
     encoder = None if first.table is None else TableEncoder.fit(first.table)
-    table = encoder and stack([encoder.transform(file.table) for file in files])
-    paths = None if encoder else [path for file in files for path in file.images or ()]
-    joined = [digest for part in digests for digest in part]
-    ids = [one for file in files for one in file.ids]
-    copies = joined if table is None else repeated_rows(table)
+    copies: Any = Images.of(files).digests
+    if encoder is not None:
+        copies = repeated_rows(stack([encoder.transform(file.table) for file in files]))
     parts = [file.groups for file in files if file.groups is not None]
     named = np.concatenate(parts) if len(parts) == len(files) else None
-    return Problem(
-        data=first,
-        ids=ids,
-        targets=_joined_targets(files),
-        groups=join_groups(len(ids), copies, named),
-        named_groups=named,
-        valid=np.arange(len(ids)) >= len(first) if len(files) > 1 else None,
-        paths=paths,
-        digests=joined,
-        encoder=encoder,
-        table=table,
-        skipped=[],
-    )
+    valid = np.arange(size) >= len(first) if len(files) > 1 else None
+    rows = RowConstraints(join_groups(size, copies, named), valid)
+    return Problem(first, files, _joined_targets(files), rows, named, encoder)
 
 
 def _targets(data: Dataset) -> Targets:
@@ -144,9 +141,10 @@ def _check_learnable(data: Dataset) -> None:
         raise UserError(f"{data.source} has one row; training needs at least two.")
 
 
-def _apart(train: Dataset, valid: Dataset, own: list[str], theirs: list[str]) -> np.ndarray:
+def _apart(train: Dataset, valid: Dataset) -> np.ndarray:
     """The training rows that share neither an image nor a group with the validation rows."""
-    shared = np.isin(own, theirs) if own else np.zeros(len(train), bool)
+    own, theirs = train.digests, valid.digests
+    shared = np.isin(own, theirs) if own and theirs else np.zeros(len(train), bool)
     if train.groups is not None and valid.groups is not None:
         shared |= np.isin(train.groups, valid.groups)
     if shared.all():
@@ -159,22 +157,22 @@ def _apart(train: Dataset, valid: Dataset, own: list[str], theirs: list[str]) ->
     return np.flatnonzero(~shared)
 
 
-def familiar_rows(problem: Problem, recipe: Recipe) -> np.ndarray | None:
+def rows_seen_by_backbone(problem: Problem, recipe: Recipe) -> np.ndarray | None:
     """A backbone's scores for the rows that tuned it are too sure to set thresholds or report."""
     settings = recipe.features
     tuned = [name for name in settings.backbone if settings.weights or storage.is_folder(name)]
-    if problem.paths is None or not tuned:
+    if problem.images is None or not tuned:
         return None
-    from orchestrator.features.weights import load_pretrained
+    from labelfleet.orchestrator.features.images.weights import load_pretrained
 
-    seen = np.zeros(len(problem.ids), bool)
+    seen = np.zeros(len(problem.targets), bool)
     for backbone in (load_pretrained(name, recipe.features) for name in tuned):
-        seen |= np.isin(problem.digests, list(backbone.seen_digests))
+        seen |= np.isin(problem.images.digests, list(backbone.seen_digests))
         if problem.named_groups is not None:
             seen |= np.isin(problem.named_groups, list(backbone.seen_groups))
-    seen = np.isin(problem.groups, problem.groups[seen])
-    free = ~seen if problem.valid is None else ~seen & problem.valid
-    if len(np.unique(problem.groups[free])) < FEWEST_GROUPS and seen.any():
+    seen = np.isin(problem.rows.groups, problem.rows.groups[seen])
+    free = ~seen if problem.rows.valid is None else ~seen & problem.rows.valid
+    if len(np.unique(problem.rows.groups[free])) < FEWEST_GROUPS and seen.any():
         raise UserError(
             f"{settings.weights or tuned[0]} was fine-tuned on nearly all the rows that could "
             "validate it. Give --valid with images that it has not seen."

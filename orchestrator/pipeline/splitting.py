@@ -2,21 +2,31 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from workers.features import Matrix
-from workers.targets import Targets
-from workers.units import Split
+from labelfleet.workers.features import Matrix
+from labelfleet.workers.targets import Targets
+from labelfleet.workers.units import Split
 
 FEWEST_GROUPS = 6
 # Validation scores are the one dense rows x labels array, so their size is bounded.
 MOST_SCORED_CELLS = 2**26
 MOST_SCORED_ROWS = 6000
 REPORTED_SHARE = 3  # one scored group in so many chooses nothing
+
+
+@dataclass(frozen=True)
+class RowConstraints:
+    """What a split must respect. The arrays are (rows,)."""
+
+    groups: np.ndarray  # rows with one number stay on one side
+    valid: np.ndarray | None = None  # rows to validate on, and never learn from
+    seen_by_backbone: np.ndarray | None = None  # rows that fine-tuned it, and so cannot validate
+    validate: bool = True  # if not, decisions are plain, and rows are held out only to tune heads
 
 
 def join_groups(rows: int, *keys: Sequence[object] | np.ndarray | None) -> np.ndarray:
@@ -68,15 +78,15 @@ def make_split(
     wanted_rows: int = 0,
     refit: bool = True,
     valid: np.ndarray | None = None,
-    familiar: np.ndarray | None = None,
+    seen_by_backbone: np.ndarray | None = None,
 ) -> Split:
     """Hold out as many folds as it takes to score `wanted_rows`, or else the rows of `valid`.
 
-    `familiar` marks whole groups that the backbone was tuned on; they are never held out.
+    `seen_by_backbone` marks whole groups that the backbone was tuned on; they are never held out.
     """
     size = len(targets)
     limit = int(np.clip(MOST_SCORED_CELLS // targets.schema.n_outputs, 100, MOST_SCORED_ROWS))
-    free = np.arange(size) if familiar is None else np.flatnonzero(~familiar)
+    free = np.arange(size) if seen_by_backbone is None else np.flatnonzero(~seen_by_backbone)
     places, fold, trainable = np.full(size, -1), np.full(size, -1), np.ones(size, bool)
     if len(free):
         places[free] = stratified_places(targets.take(free), groups[free], seed)

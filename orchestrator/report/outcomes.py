@@ -1,4 +1,4 @@
-"""What a model said about the reported rows: calibration, confusions, best and worst rows."""
+"""What a model predicted for the reported rows: calibration, confusions, best and worst rows."""
 
 import base64
 import io
@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from orchestrator import storage
-from orchestrator.report.charts import Axis, Chart, Series
-from orchestrator.report.page import Grid
-from orchestrator.scoring.counts import Counts, known_outputs, ratio
-from workers.targets import Targets
+from labelfleet.orchestrator import storage
+from labelfleet.orchestrator.report.charts import Axis, Chart, Series
+from labelfleet.orchestrator.report.page import Grid
+from labelfleet.orchestrator.scoring.counts import Counts, known_outputs, ratio
+from labelfleet.workers.targets import Targets
 
 BINS = 10
 FEWEST_IN_A_BIN = 5
@@ -47,22 +47,22 @@ def reliability(outcomes: Outcomes) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     true = outcomes.truth.positives[:, :width].toarray()[counted]
     bins = np.minimum((scores * BINS).astype(np.int8), BINS - 1)
     sizes = np.bincount(bins)
-    said, found = (np.bincount(bins, values)[sizes > 0] for values in (scores, true))
+    mean_scores, true_shares = (np.bincount(bins, values)[sizes > 0] for values in (scores, true))
     sizes = sizes[sizes > 0]
-    return said / sizes, found / sizes, sizes
+    return mean_scores / sizes, true_shares / sizes, sizes
 
 
 def calibration_chart(outcomes: Outcomes) -> Chart | None:
-    said, found, sizes = reliability(outcomes)
+    mean_scores, true_shares, sizes = reliability(outcomes)
     steady = sizes >= FEWEST_IN_A_BIN
     if not steady.any():
         return None
-    gap = np.average(np.abs(said - found), weights=sizes)
+    gap = np.average(np.abs(mean_scores - true_shares), weights=sizes)
     note = f"Scores from {LOWEST_SCORE} up, in tenths; off by {gap:.3f} on average."
     series = [
         Series("line", [0, 1], [0, 1], "guide", "perfect"),
-        Series("line", said[steady], found[steady]),
-        Series("dots", said[steady], found[steady]),
+        Series("line", mean_scores[steady], true_shares[steady]),
+        Series("dots", mean_scores[steady], true_shares[steady]),
     ]
     x, y = Axis.linear("score", 1), Axis.linear("share that is true", 1)
     return Chart("Calibration", note, x, y, series)
@@ -78,7 +78,7 @@ def confusion_matrices(outcomes: Outcomes, targets: list[str], classes: list[str
     for target in np.sort(np.argsort(-errors, kind="stable")[:MOST_MATRICES]):
         start, stop = schema.offsets[target : target + 2]
         true = outputs[owners == target] - start
-        said = outcomes.decisions[rows[owners == target], start:stop].argmax(1)
+        predicted = outcomes.decisions[rows[owners == target], start:stop].argmax(1)
         commonest = np.argsort(-np.bincount(true, minlength=stop - start), kind="stable")
         shown = np.sort(commonest[:MOST_CLASSES])
         names = [classes[start + one] for one in shown]
@@ -87,7 +87,7 @@ def confusion_matrices(outcomes: Outcomes, targets: list[str], classes: list[str
         places = np.full(stop - start, len(shown))
         places[shown] = np.arange(len(shown))
         matrix = np.zeros((len(names), len(names)), int)
-        np.add.at(matrix, (places[true], places[said]), 1)
+        np.add.at(matrix, (places[true], places[predicted]), 1)
         cells = [[(str(n or ""), n / max(1, line.sum())) for n in line] for line in matrix]
         grids.append(Grid(targets[target], "predicted", "true", names, names, cells))
     return grids
@@ -107,8 +107,11 @@ def best_and_worst(outcomes: Outcomes) -> tuple[list[Example], list[Example]]:
 
 def _example(outcomes: Outcomes, row: int, f1: float) -> Example:
     truth, scores = outcomes.truth.take(np.array([row])), outcomes.scores[row]
-    true, said = truth.positives.toarray()[0], outcomes.decisions[row] & known_outputs(truth)[0]
-    verdicts = {"right": true & said, "wrong": said & ~true, "missed": true & ~said}
+    true, predicted = (
+        truth.positives.toarray()[0],
+        outcomes.decisions[row] & known_outputs(truth)[0],
+    )
+    verdicts = {"right": true & predicted, "wrong": predicted & ~true, "missed": true & ~predicted}
     tags = [
         (verdict, int(output), float(scores[output]) if output < len(scores) else None)
         for verdict, chosen in verdicts.items()
@@ -119,7 +122,7 @@ def _example(outcomes: Outcomes, row: int, f1: float) -> Example:
 
 def thumbnail(path: str) -> str | None:
     """A data URI; None if the file has gone, which is no reason to lose a finished model."""
-    from workers.vision.decoding import decode
+    from labelfleet.workers.vision.decoding import decode
 
     try:
         picture = decode(storage.read_bytes(path), THUMBNAIL_SIDE)

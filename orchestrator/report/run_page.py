@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.config.loading import to_yaml, vary
-from orchestrator.pipeline.fitting import describe
-from orchestrator.pipeline.problem import Problem
-from orchestrator.report import outcomes, training_charts
-from orchestrator.report.charts import Axis, Chart, Series
-from orchestrator.report.page import Table, fraction, render
-from orchestrator.runs.run import Run
-from workers.targets import Schema
+from labelfleet.orchestrator.config.loading import to_yaml, vary
+from labelfleet.orchestrator.methods.table import method_of
+from labelfleet.orchestrator.pipeline.problem import Problem
+from labelfleet.orchestrator.report import outcomes, training_charts
+from labelfleet.orchestrator.report.charts import Axis, Chart, Series
+from labelfleet.orchestrator.report.page import Table, fraction, render
+from labelfleet.orchestrator.runs.run import StoredRun
+from labelfleet.workers.targets import Schema
 
 HEADLINES = {
     True: ("samples_f1", "micro_f1", "macro_f1", "map", "p_at_1"),
@@ -22,7 +22,7 @@ FIGURES = {"precision": "Precision", "recall": "Recall", "f1": "F1", "auroc": "A
 FREQUENCY_BINS = 8
 
 
-def render_run(run: Run, problem: Problem, *, thumbnails: bool = False) -> str:
+def render_run(run: StoredRun, problem: Problem, *, thumbnails: bool = False) -> str:
     """The page of a run that has just been fitted to `problem`."""
     fitted, summary = run.fitted, run.summary
     is_tags = fitted.schema.is_tags
@@ -39,7 +39,7 @@ def render_run(run: Run, problem: Problem, *, thumbnails: bool = False) -> str:
     return render(
         "run.html",
         title=os.path.basename(problem.data.source),
-        model=" and ".join(describe(vary(run.recipe, m.changes)) for m in fitted.members),
+        model=" and ".join(_describe(run, m.changes) for m in fitted.members),
         backbones=[backbone["name"] for backbone in run.backbones],
         noun=noun,
         summary=summary,
@@ -47,22 +47,26 @@ def render_run(run: Run, problem: Problem, *, thumbnails: bool = False) -> str:
         charts=[chart for chart in charts if chart],
         targets=None if is_tags or not figures else _target_table(run),
         outputs=_output_table(run, figures),
-        tried=[(describe(vary(run.recipe, one["changes"])), one) for one in fitted.tried],
+        tried=[(_describe(run, one["changes"]), one) for one in fitted.tried],
         recipe=to_yaml(run.recipe, [] if run.backbones else ["features"]),
         **reported,
     )
 
 
-def headline_metrics(run: Run) -> list[str]:
+def _describe(run: StoredRun, changes: dict[str, Any]) -> str:
+    return method_of(vary(run.recipe, changes)).description
+
+
+def headline_metrics(run: StoredRun) -> list[str]:
     usual = HEADLINES[run.fitted.schema.is_tags]
     return list(dict.fromkeys([run.summary["optimize"], *usual]))[: len(usual)]
 
 
-def _readable(run: Run, names: Any) -> list[str]:
+def _readable(run: StoredRun, names: Any) -> list[str]:
     return [run.label_names.get(name, name) for name in names]
 
 
-def _output_names(run: Run, schema: Schema) -> list[str]:
+def _output_names(run: StoredRun, schema: Schema) -> list[str]:
     targets = _readable(run, schema.names)
     if schema.classes is None:
         return targets
@@ -70,7 +74,7 @@ def _output_names(run: Run, schema: Schema) -> list[str]:
     return [f"{target}: {name}" for target, names in pairs for name in _readable(run, names)]
 
 
-def _output_figures(run: Run) -> list[dict[str, Any]]:
+def _output_figures(run: StoredRun) -> list[dict[str, Any]]:
     """Of each of the model's outputs; none if no rows were held out."""
     schema = run.fitted.schema
     if not run.summary["metrics"]:
@@ -81,7 +85,7 @@ def _output_figures(run: Run) -> list[dict[str, Any]]:
     return [run.summary["per_target"][t]["classes"][c] for t, classes in pairs for c in classes]
 
 
-def _output_table(run: Run, figures: list[dict[str, Any]]) -> Table:
+def _output_table(run: StoredRun, figures: list[dict[str, Any]]) -> Table:
     schema, counts = run.fitted.schema, run.fitted.counts
     headers = ["Label" if schema.is_tags else "Class"]
     columns = [_output_names(run, schema)]
@@ -101,7 +105,7 @@ def _output_table(run: Run, figures: list[dict[str, Any]]) -> Table:
     return Table(headers, [rows[i] for i in np.argsort(-counts, kind="stable")], text_columns)
 
 
-def _target_table(run: Run) -> Table:
+def _target_table(run: StoredRun) -> Table:
     rows = [
         [run.label_names.get(name, name), str(len(own["classes"])), fraction(own["accuracy"])]
         for name, own in run.summary["per_target"].items()
@@ -126,7 +130,7 @@ def _frequency_chart(counts: np.ndarray, figures: list[dict[str, Any]], noun: st
     return Chart(f"F1 against {noun} frequency", note, x, Axis.linear("F1", 1), series)
 
 
-def _reported(run: Run, problem: Problem, thumbnails: bool) -> dict[str, Any]:
+def _reported(run: StoredRun, problem: Problem, thumbnails: bool) -> dict[str, Any]:
     """The parts of the page that need the held-out scores."""
     fitted, held = run.fitted, run.fitted.held_out
     if held is None:
@@ -137,19 +141,22 @@ def _reported(run: Run, problem: Problem, thumbnails: bool) -> dict[str, Any]:
         places = {name: column for column, name in enumerate(truth.schema.names)}
         truth = truth.select(np.array([places[name] for name in run.summary["per_label"]]))
     lacking = truth.schema.n_outputs - fitted.schema.n_outputs
-    said = outcomes.Outcomes(scores, np.pad(fitted.decide(scores), ((0, 0), (0, lacking))), truth)
+    decided = outcomes.Outcomes(
+        scores, np.pad(fitted.decide(scores), ((0, 0), (0, lacking))), truth
+    )
     matrices = []
     if truth.schema.classes is not None:
         classes = _readable(run, [name for names in truth.schema.classes for name in names])
-        matrices = outcomes.confusion_matrices(said, _readable(run, truth.schema.names), classes)
-    best, worst = outcomes.best_and_worst(said)
+        matrices = outcomes.confusion_matrices(decided, _readable(run, truth.schema.names), classes)
+    best, worst = outcomes.best_and_worst(decided)
     shown = {example.row: rows[example.row] for example in best + worst}
-    paths = problem.paths if thumbnails else None
+    ids = problem.ids
+    paths = problem.images.paths if thumbnails and problem.images else None
     return {
-        "calibration": outcomes.calibration_chart(said),
+        "calibration": outcomes.calibration_chart(decided),
         "matrices": matrices,
         "examples": {"Best predictions": best, "Worst predictions": worst},
         "names": _output_names(run, truth.schema),
-        "ids": {place: problem.ids[row] for place, row in shown.items()},
+        "ids": {place: ids[row] for place, row in shown.items()},
         "pictures": {at: paths and outcomes.thumbnail(paths[row]) for at, row in shown.items()},
     }

@@ -2,12 +2,12 @@
 
 import os
 
-from orchestrator.report.charts import Axis, Chart, Series
-from orchestrator.report.page import Grid, Table, fraction, render
-from orchestrator.report.run_page import headline_metrics
-from orchestrator.sweeps.leaderboard import Leaderboard, Sweep
-from orchestrator.sweeps.space import Space
-from orchestrator.sweeps.trials import Trial, shown
+from labelfleet.orchestrator.report.charts import Axis, Chart, Series
+from labelfleet.orchestrator.report.page import Grid, Table, fraction, render
+from labelfleet.orchestrator.report.run_page import headline_metrics
+from labelfleet.orchestrator.workflows.sweeps.leaderboard import Leaderboard, Sweep
+from labelfleet.orchestrator.workflows.sweeps.space import Space
+from labelfleet.orchestrator.workflows.sweeps.trials import Trial, shown
 
 PREFERRED_AXES = ("pooling.window", "head.loss")
 MOST_HEAT_VALUES = 20

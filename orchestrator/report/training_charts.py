@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from orchestrator.pipeline.fitted import Member
-from orchestrator.report.charts import Axis, Chart, Series, bar_chart
-from orchestrator.scoring.decisions import Rule
+from labelfleet.orchestrator.pipeline.fitted import Member
+from labelfleet.orchestrator.report.charts import Axis, Chart, Series, bar_chart
+from labelfleet.orchestrator.scoring.decisions import Rule
 
 MOST_BARS = 100
 MOST_CURVES = 10

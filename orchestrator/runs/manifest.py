@@ -8,24 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator import storage
-from orchestrator.config.loading import to_yaml, vary
-from orchestrator.config.recipe import Recipe
-from orchestrator.data.table_encoder import TableEncoder
-from orchestrator.methods.planning import make_learner
-from orchestrator.pipeline.fitted import Fitted, Member
-from orchestrator.runs.folder import MANIFEST
-from orchestrator.runs.model_files import ModelFiles
-from orchestrator.runs.run import Run
-from orchestrator.scoring.decisions import Rule
-from workers.errors import UserError
-from workers.targets import Schema
+from labelfleet.orchestrator import storage
+from labelfleet.orchestrator.config.loading import to_yaml, vary
+from labelfleet.orchestrator.config.recipe import Recipe
+from labelfleet.orchestrator.features.tables.encoder import TableEncoder
+from labelfleet.orchestrator.methods.table import method_of
+from labelfleet.orchestrator.pipeline.fitted import Fitted, Member
+from labelfleet.orchestrator.runs.model_files import MANIFEST, ModelFiles
+from labelfleet.orchestrator.runs.run import StoredRun
+from labelfleet.orchestrator.scoring.decisions import Rule
+from labelfleet.orchestrator.storage.third_party import library_versions
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.targets import Schema
 
 FORMAT = 1
 _LIBRARIES = ("labelfleet", "torch", "timm", "scikit-learn", "numpy")
 
 
-def save_run(run: Run, extra_files: Mapping[str, str]) -> None:
+def save_run(run: StoredRun, extra_files: Mapping[str, str]) -> None:
     """Finish `run.folder`, which has its model files, and drop what it no longer needs."""
     fitted = run.fitted
     manifest = {
@@ -51,7 +51,7 @@ def save_run(run: Run, extra_files: Mapping[str, str]) -> None:
         MANIFEST: json.dumps(manifest),
     }
     for name, text in texts.items():
-        storage.write_bytes(storage.join(run.folder, name), text.encode(errors="backslashreplace"))
+        storage.write_text(storage.join(run.folder, name), text)
     kept = {name for member in fitted.members for name in member.files}
     ModelFiles(run.folder).keep_only(kept | {one["digest"] for one in run.backbones})
 
@@ -72,13 +72,11 @@ def _library_versions(fitted: Fitted) -> dict[str, str]:
             continue
     models = [model for member in fitted.members for model in member.models]
     if estimators := [estimator for model in models for estimator in model.estimators]:
-        from orchestrator.runs.third_party import library_versions
-
         versions |= library_versions(estimators)
     return versions
 
 
-def load(folder: storage.Location) -> Run:
+def load_run(folder: storage.Location) -> StoredRun:
     """Open a run folder. Nothing in it is run as code."""
     location = storage.join(storage.absolute(folder), MANIFEST)
     if not storage.is_file(location):
@@ -95,13 +93,13 @@ def load(folder: storage.Location) -> Run:
         raise UserError(f"{location} is damaged or not a run's; train the run again.") from error
 
 
-def _open(folder: str, manifest: dict[str, Any]) -> Run:
+def _open(folder: str, manifest: dict[str, Any]) -> StoredRun:
     recipe, files = vary(Recipe(), manifest["recipe"]), ModelFiles(folder)
     members = []
     for stored in manifest["members"]:
         shared, *models = (files.load_model(name) for name in stored["files"])
         columns = [np.array(columns) for columns in stored["columns"]]
-        learner = make_learner(vary(recipe, stored["changes"]))
+        learner = method_of(vary(recipe, stored["changes"])).learner()
         members.append(
             Member(**stored | {"columns": columns}, learner=learner, shared=shared, models=models)
         )
@@ -111,4 +109,4 @@ def _open(folder: str, manifest: dict[str, Any]) -> Run:
     fitted = Fitted(schema, members, Rule(**manifest["rule"]), counts, manifest["training_rows"])
     encoder = manifest["encoder"] and TableEncoder.from_json(manifest["encoder"])
     rest = (manifest[key] for key in ("layout", "backbones", "label_names", "summary"))
-    return Run(folder, recipe, fitted, encoder, *rest)
+    return StoredRun(folder, recipe, fitted, encoder, *rest)

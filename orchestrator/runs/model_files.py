@@ -1,21 +1,22 @@
 """Models as safetensors files, named by a fingerprint of their data and settings."""
 
-import json
 import re
 from typing import Any
 
-import numpy as np
-import safetensors
-from safetensors import numpy as safetensors_numpy
+from labelfleet.orchestrator import storage
+from labelfleet.orchestrator.storage import archives, models
+from labelfleet.orchestrator.storage.folders import FolderKind
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.units import Model, Shared, UnitResult
 
-from orchestrator import storage
-from orchestrator.runs import archives
-from workers.errors import UserError
-from workers.units import Model, Shared, UnitResult
-
-MODELS, UNFINISHED = "models", "unfinished"
-_INFO, _ESTIMATORS = ".info", ".estimators"
+MANIFEST, MODELS, UNFINISHED = "manifest.json", "models", "unfinished"
 _OWN_NAME = re.compile(rf"([0-9a-f]{{32}})\.(?:safetensors|npz)(\.\w+\{storage.PARTIAL_SUFFIX})?")
+RUN_FOLDER = FolderKind(
+    "a finished run",
+    finished=(MANIFEST, f"{MODELS}/.*"),
+    unfinished=f"{UNFINISHED}/{_OWN_NAME.pattern}",
+    leftovers=f"{MODELS}/{_OWN_NAME.pattern}",
+)
 
 
 class ModelFiles:
@@ -28,26 +29,10 @@ class ModelFiles:
         return storage.join(self.folder, part, f"{name}.safetensors")
 
     def save_model(self, name: str, model: Model, part: str = MODELS) -> None:
-        arrays = {key: np.asarray(array, order="C") for key, array in model.arrays.items()}
-        arrays[_INFO] = np.frombuffer(json.dumps(model.info).encode(), np.uint8)
-        if model.estimators:
-            from orchestrator.runs.third_party import dump_estimators
-
-            arrays[_ESTIMATORS] = np.frombuffer(dump_estimators(model.estimators), np.uint8)
-        storage.write_bytes(self.location(name, part), safetensors_numpy.save(arrays))
+        models.save_model(self.location(name, part), model)
 
     def load_model(self, name: str, part: str = MODELS) -> Model:
-        location = self.location(name, part)
-        try:
-            arrays = safetensors_numpy.load(storage.read_bytes(location))
-            model = Model(arrays, json.loads(arrays.pop(_INFO).tobytes()))
-        except (FileNotFoundError, ValueError, KeyError, safetensors.SafetensorError) as error:
-            raise UserError(f"{location} is missing or damaged; train the run again.") from error
-        if _ESTIMATORS in arrays:
-            from orchestrator.runs.third_party import load_estimators
-
-            model.estimators = load_estimators(arrays.pop(_ESTIMATORS).tobytes())
-        return model
+        return models.load_model(self.location(name, part))
 
     def save_unit(self, name: str, result: UnitResult) -> None:
         self.save_model(name, result.model)

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from workers.targets import Schema
+from labelfleet.workers.targets import Schema
 
 
 def class_argmax(scores: np.ndarray, schema: Schema) -> np.ndarray:

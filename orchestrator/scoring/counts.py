@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from workers.targets import Targets
+from labelfleet.workers.targets import Targets
 
 
 @dataclass(frozen=True)

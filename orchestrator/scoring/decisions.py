@@ -10,11 +10,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
-from orchestrator.scoring.classes import class_argmax
-from orchestrator.scoring.counts import DECISION_METRICS, Counts, known_outputs, known_targets
-from orchestrator.scoring.ranking import top_k
-from workers.errors import UserError
-from workers.targets import Schema, Targets
+from labelfleet.orchestrator.scoring.classes import class_argmax
+from labelfleet.orchestrator.scoring.counts import (
+    DECISION_METRICS,
+    Counts,
+    known_outputs,
+    known_targets,
+)
+from labelfleet.orchestrator.scoring.ranking import top_k
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.targets import Schema, Targets
 
 BOOSTS = (0.5, 1.0, 1.25, 1.5, 1.75)
 # Without a bound, a label that cannot be predicted at all would be given to every row.

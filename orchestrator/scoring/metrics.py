@@ -6,22 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.scoring import ranking
-from orchestrator.scoring.counts import DECISION_METRICS, Counts, ratio
-from workers.propensity import propensities
-from workers.targets import Targets
+from labelfleet.orchestrator.scoring import ranking
+from labelfleet.orchestrator.scoring.counts import DECISION_METRICS, Counts, ratio
+from labelfleet.workers.propensity import propensities
+from labelfleet.workers.targets import Targets
 
 # Scores, decisions and truth of consecutive rows.
 Block = tuple[np.ndarray, np.ndarray, Targets]
 ROW_RANKINGS = ("p_at_1", "p_at_3", "p_at_5", "ndcg_at_5")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Evaluation:
     rows: int
     metrics: dict[str, float]
     details: dict[str, dict[str, Any]]  # each label's or target's own figures
     is_tags: bool
+
+    def __repr__(self) -> str:
+        names = (
+            ("samples_f1", "map", "p_at_1") if self.is_tags else ("hamming_score", "exact_match")
+        )
+        figures = ", ".join(f"{name} {self.metrics[name]:.3f}" for name in names)
+        return f"<Evaluation of {self.rows:,} rows: {figures}>"
 
     @property
     def details_key(self) -> str:

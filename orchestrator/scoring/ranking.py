@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from orchestrator.scoring.counts import known_outputs, ratio
-from workers.targets import Targets
+from labelfleet.orchestrator.scoring.counts import known_outputs, ratio
+from labelfleet.workers.targets import Targets
 
 DEPTH = 5
 

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from orchestrator.config.loading import load_recipe
-from orchestrator.engines.local import LocalEngine
-from orchestrator.pipeline.fitting import fit_model
-from workers.features import Features
-from workers.targets import Schema, Targets
+from labelfleet.orchestrator.config.loading import load_recipe
+from labelfleet.orchestrator.engines.local import LocalEngine
+from labelfleet.orchestrator.pipeline.fitting import fit_model
+from labelfleet.orchestrator.pipeline.splitting import RowConstraints
+from labelfleet.workers.features import Features
+from labelfleet.workers.targets import Schema, Targets
 
 
 def linked_tags(rows=400, width=8, labels=5, seed=0):
@@ -31,12 +32,12 @@ def as_targets(codes):
     return Targets.from_codes(Schema(names, None if codes.max() <= 1 else classes), codes)
 
 
-def fit(features, codes, settings, engine=None, validate=False, **more):
+def fit(features, codes, settings, engine=None, validate=False, valid=None, **more):
     return fit_model(
         Features.of(features),
         as_targets(codes),
         load_recipe("default", settings),
         engine or LocalEngine(gpus_per_task=0),
-        validate=validate,
+        rows=RowConstraints(np.arange(len(codes)), valid, validate=validate),
         **more,
     )

@@ -13,13 +13,13 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.svm import SVC
 
-from orchestrator.config.loading import load_recipe
-from orchestrator.methods.base_models import SHORT_NAMES
-from orchestrator.methods.dependent import dependent_learner
-from orchestrator.runs import third_party
+from labelfleet.orchestrator.config.loading import load_recipe
+from labelfleet.orchestrator.methods.base_models import SHORT_NAMES
+from labelfleet.orchestrator.methods.table import method_of
+from labelfleet.orchestrator.storage import third_party
+from labelfleet.workers.chains import forest
+from labelfleet.workers.errors import UserError
 from tests.chains.data import as_targets, fit, linked_classes
-from workers.chains import forest
-from workers.errors import UserError
 
 QUICK = {
     "random_forest": {"n_estimators": 10},
@@ -91,14 +91,14 @@ def test_a_flat_forest_grown_in_lots_equals_scikit_learns(reference, form, monke
 )
 def test_a_bad_base_model_is_refused_before_any_work(base, message):
     with pytest.raises(UserError, match=message):
-        dependent_learner(load_recipe("ecc", {"base": base}))
+        method_of(load_recipe("ecc", {"base": base})).learner()
 
 
 def test_a_recipe_imports_nothing_outside_the_known_libraries(tmp_path, monkeypatch):
     (tmp_path / "my_models.py").write_text("class Model: ...\n")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(UserError, match="from Python"):
-        dependent_learner(load_recipe("ecc", {"base.kind": "my_models.Model"}))
+        method_of(load_recipe("ecc", {"base.kind": "my_models.Model"})).learner()
     assert "my_models" not in sys.modules
 
 

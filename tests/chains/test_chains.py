@@ -12,9 +12,9 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
 
-from orchestrator.estimators import BinaryRelevance, ClassifierChainEnsemble
+from labelfleet import BinaryRelevance, ClassifierChainEnsemble
+from labelfleet.workers.errors import UserError
 from tests.chains.data import as_targets, fit, linked_classes, linked_tags
-from workers.errors import UserError
 
 
 def one_chain(estimator, **settings):

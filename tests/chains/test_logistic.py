@@ -6,14 +6,14 @@ from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
-from orchestrator.estimators import BinaryRelevance, ClassifierChainEnsemble
+from labelfleet import BinaryRelevance, ClassifierChainEnsemble
+from labelfleet.workers.chains.learners import ChainLearner
+from labelfleet.workers.chains.logistic import Logistic
+from labelfleet.workers.chains.solver import Settings
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.features import Features
+from labelfleet.workers.units import Split, TrainingData, Unit, fit_unit
 from tests.chains.data import as_targets, linked_classes, linked_tags
-from workers.chains.learners import ChainLearner
-from workers.chains.logistic import Logistic
-from workers.chains.solver import Settings
-from workers.errors import UserError
-from workers.features import Features
-from workers.units import Split, TrainingData, Unit, fit_unit
 
 EXACT = {"tol": 1e-4}
 

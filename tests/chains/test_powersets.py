@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression
 
-from orchestrator.estimators import LabelPowerset, SuperClassClassifier
+from labelfleet import LabelPowerset, SuperClassClassifier
+from labelfleet.workers.errors import UserError
 from tests.chains.data import linked_classes, linked_tags
-from workers.errors import UserError
 
 
 @pytest.mark.parametrize("problem", [linked_tags, linked_classes])

@@ -4,11 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from orchestrator import load, train
-from orchestrator.config.loading import load_recipe
-from orchestrator.methods.dependent import table_candidates
+from labelfleet import load, train
+from labelfleet.orchestrator.config.loading import load_recipe
+from labelfleet.orchestrator.methods.candidates import candidates
+from labelfleet.workers.features import Features
 from tests.chains.data import as_targets, linked_classes, linked_tags
-from workers.features import Features
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def test_a_loaded_run_predicts_what_the_trained_one_did(table, tmp_path, recipe,
 
 def tried(features, codes, **overrides):
     recipe = load_recipe("default", overrides)
-    found = table_candidates(recipe, Features.of(features), as_targets(codes))
+    found = candidates(recipe, Features.of(features), as_targets(codes))
     return {candidate["method"] for candidate in found}
 
 

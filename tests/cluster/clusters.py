@@ -5,7 +5,7 @@ import os
 from contextlib import contextmanager
 from unittest import mock
 
-from orchestrator.engines.embedded import private_settings
+from labelfleet.orchestrator.engines.embedded import private_settings
 
 
 @contextmanager

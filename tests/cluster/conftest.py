@@ -8,7 +8,7 @@ import time
 import pytest
 from pyarrow import fs
 
-from orchestrator import storage
+from labelfleet.orchestrator import storage
 
 
 def free_port():

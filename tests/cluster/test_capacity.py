@@ -6,8 +6,13 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.engines.capacity import WORKER_VARIABLE, Amount, Capacity, promised_worker
-from workers.errors import UserError
+from labelfleet.orchestrator.engines.capacity import (
+    WORKER_VARIABLE,
+    Amount,
+    Capacity,
+    promised_worker,
+)
+from labelfleet.workers.errors import UserError
 
 ROOT = Path(__file__).parents[2]
 NODES = st.lists(st.builds(Amount, st.integers(0, 96), st.integers(0, 8)), max_size=5)
@@ -26,7 +31,7 @@ def test_a_request_is_refused_or_fits_a_node_however_often_it_grows(nodes, tasks
     for _ in range(12):
         if need is not None:
             assert any(node.cpus >= need.cpus >= 1 and node.gpus >= need.gpus for node in nodes)
-            need = capacity.roomier(need)
+            need = capacity.doubled(need)
     assert need is None
 
 

@@ -13,20 +13,23 @@ import numpy as np
 import pytest
 from pyarrow import fs
 
-from orchestrator import load, storage, train
-from orchestrator.engines.local import LocalEngine
-from orchestrator.features import featurizer
-from orchestrator.pipeline import dispatch
-from orchestrator.runs import archives
-from orchestrator.runs.model_files import ModelFiles
+from labelfleet import load, train
+from labelfleet.orchestrator import storage
+from labelfleet.orchestrator.engines.local import LocalEngine
+from labelfleet.orchestrator.features.images import backbones as featurizer
+from labelfleet.orchestrator.pipeline import dispatch
+from labelfleet.orchestrator.runs.model_files import ModelFiles
+from labelfleet.orchestrator.storage import archives
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.units import Model
 from tests.cluster.conftest import wait_until
 from tests.pipeline.made_up import tagged, write_table
-from workers.errors import UserError
-from workers.units import Model
 
 SHARDS, UNITS = 3, 3
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload([__name__, "orchestrator.training", "workers.heads.kernel"])
+FORKS.set_forkserver_preload(
+    [__name__, "labelfleet.orchestrator.workflows.training", "labelfleet.workers.heads.kernel"]
+)
 
 
 class Command:
@@ -94,12 +97,12 @@ def command(pictures, tiny, tmp_path):
 
 
 def before_each_file_appears(action):
-    class Watched(fs.LocalFileSystem):
+    class Observed(fs.LocalFileSystem):
         def move(self, source, target):
             action(target)
             super().move(source, target)
 
-    storage._LOCAL = Watched()
+    storage.files._LOCAL = Observed()
 
 
 def die_once_at_each_file(seen):
@@ -162,8 +165,8 @@ def limit_files(size):
 
 def test_a_full_disk_is_a_clear_error_and_the_command_then_goes_on(command, calm):
     for size, place in ((10_000, command.cache), (1_000_000, command.out)):
-        code, said = command.run(limit_files, size)
-        assert code == 2 and said["error"].startswith(f"Cannot write {place}")
+        code, log = command.run(limit_files, size)
+        assert code == 2 and log["error"].startswith(f"Cannot write {place}")
         assert not list(place.rglob("*.partial")) and not (command.out / "manifest.json").exists()
     code, tasks = command.run()
     assert code == 0 and "extract" not in tasks
@@ -198,8 +201,8 @@ def test_two_runs_share_a_cache_but_not_an_output(command, calm, pictures, tiny,
         for number, one in enumerate((command, other))
     ]
     wait_until(lambda: len(list(tmp_path.glob("arrived*"))) == 2)
-    code, said = command.run()
-    assert code == 2 and "Another run is writing" in said["error"]
+    code, log = command.run()
+    assert code == 2 and "Another run is writing" in log["error"]
     (tmp_path / "go").touch()
     for process in processes:
         process.join()

@@ -15,8 +15,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from orchestrator import load, storage
-from orchestrator.engines.embedded import private_environment
+from labelfleet import load
+from labelfleet.orchestrator import storage
+from labelfleet.orchestrator.engines.embedded import private_environment
 from tests.cluster.conftest import free_port, is_listening, upload, wait_until
 from tests.pipeline.made_up import tagged, write_table
 
@@ -41,9 +42,9 @@ class Head:
         self.environment = inherited | private_environment() | own
         # A copy, so that the jobs can be told from the installed package, and hold still.
         self.project = folder / "project"
-        for package in ("jobs", "orchestrator", "workers"):
+        for package in ("labelfleet", "jobs", "orchestrator", "workers"):
             ignore = shutil.ignore_patterns("__pycache__")
-            shutil.copytree(ROOT / package, self.project / package, ignore=ignore)
+            shutil.copytree(ROOT / package, self.project / package, ignore=ignore, symlinks=True)
 
     def start_command(self):
         ports = {"port": self.port, "dashboard-port": self.dashboard}
@@ -62,7 +63,7 @@ class Head:
         return self.run(*submit, "--working-dir", ".", "--", *command)
 
     def job(self, *arguments):
-        done = self.submit("python", "-m", "jobs", *arguments)
+        done = self.submit("python", "-m", "labelfleet", *arguments)
         assert done.returncode == 0, done.stdout
         return done.stdout
 
@@ -90,8 +91,8 @@ def test_jobs_train_and_predict_from_a_bucket_to_a_bucket(head, bucket, pictures
     upload(pictures.parent / "test", f"{bucket}/test")
     storage.write_bytes(f"{bucket}/a.csv", (pictures.parent / "test.csv").read_bytes())
     sets = [f"--set={key}={value}" for key, value in tiny.items()]
-    said = head.job("train", f"{bucket}/a.csv", "--out", f"{bucket}/run", *sets)
-    assert "on the ray engine" in said
+    log = head.job("train", f"{bucket}/a.csv", "--out", f"{bucket}/run", *sets)
+    assert "on the ray engine" in log
     head.job(
         *("predict", f"{bucket}/run", f"{bucket}/test"),
         *("--out", f"{bucket}/labels.csv", "--cache", f"{bucket}/cache", "--top-k", "2"),
@@ -104,16 +105,16 @@ def test_jobs_train_and_predict_from_a_bucket_to_a_bucket(head, bucket, pictures
 def test_a_job_sweeps_a_table_of_its_working_directory(head, bucket):
     write_table(head.project / "table.csv", *tagged(120, labels=3))
     (head.project / "space.yaml").write_text("base.params.C: [0.1, 1.0]")
-    said = head.job(
+    log = head.job(
         *("sweep", "table.csv", "--out", f"{bucket}/sweep"),
         *("--space", "space.yaml", "--set", "method=binary_relevance"),
     )
-    assert "Trials: 2 on Ray Tune" in said
+    assert "Trials: 2 on Ray Tune" in log
     assert load(f"{bucket}/sweep/best").metrics["auroc"] > 0.8
 
 
 def test_a_job_refuses_an_output_that_ray_would_delete(head):
-    done = head.submit("python", "-m", "jobs", "train", "absent.csv", "--out", "runs/first")
+    done = head.submit("python", "-m", "labelfleet", "train", "absent.csv", "--out", "runs/first")
     assert done.returncode and "runs/first lies in this Ray job's working directory" in done.stdout
 
 
@@ -128,17 +129,18 @@ def where(crashed, device):
 """
 DRIVER = """
 import os, sys
-from orchestrator.engines import Resources, open_engine
-from workers.novelty import where
+from labelfleet.orchestrator.engines.selection import Engines, Resources
+from labelfleet.workers.novelty import where
 
-with open_engine(Resources(address=sys.argv[1])) as engine:
+with Engines(Resources(address=sys.argv[1])) as engines:
+    engine = engines.engine()
     os.rename(os.getcwd(), "../hidden")  # as it is from a node with another disk
     print(*engine.map_in_order(where, [(sys.argv[2],)], 1, False))
 """
 
 
 def test_a_driver_outside_a_job_sends_its_code_and_keeps_stdout_clean(head, tmp_path):
-    own = shutil.copytree(head.project, tmp_path / "own")
+    own = shutil.copytree(head.project, tmp_path / "own", symlinks=True)
     (own / "workers/novelty.py").write_text(NOVELTY)
     command = [sys.executable, "-c", DRIVER, f"127.0.0.1:{head.port}", tmp_path / "crashed"]
     done = subprocess.run(

@@ -12,12 +12,15 @@ import pytest
 import ray
 from sklearn.metrics import roc_auc_score
 
-from orchestrator import train
-from orchestrator.engines import on_ray, open_engine
-from orchestrator.engines.on_ray import RayEngine
-from orchestrator.features import featurizer
-from orchestrator.features.assembly import sharded
-from orchestrator.runs import run as runs
+from labelfleet import train
+from labelfleet.orchestrator.engines import on_ray
+from labelfleet.orchestrator.engines.on_ray import RayEngine
+from labelfleet.orchestrator.engines.resources import Resources
+from labelfleet.orchestrator.engines.selection import Engines
+from labelfleet.orchestrator.features.images import backbones as featurizer
+from labelfleet.orchestrator.features.images.assembly import sharded
+from labelfleet.orchestrator.workflows import prediction
+from labelfleet.workers.errors import UserError
 from tests.cluster.clusters import local_cluster
 from tests.cluster.conftest import wait_until
 from tests.cluster.tasks import (
@@ -31,7 +34,6 @@ from tests.cluster.tasks import (
 )
 from tests.cluster.test_capacity import cluster_yaml_variable
 from tests.pipeline.made_up import as_tags, fit
-from workers.errors import UserError
 
 STORE_BYTES = 80 * 2**20
 
@@ -44,8 +46,8 @@ def head():
 
 @pytest.fixture
 def cluster(head, caplog, monkeypatch):
-    caplog.set_level(logging.INFO, "orchestrator")
-    monkeypatch.setattr(logging.getLogger("orchestrator"), "propagate", True)
+    caplog.set_level(logging.INFO, "labelfleet")
+    monkeypatch.setattr(logging.getLogger("labelfleet"), "propagate", True)
     return head
 
 
@@ -89,7 +91,8 @@ def test_a_request_that_no_node_can_meet_is_an_error(empty):
 def test_without_flags_tasks_wait_for_the_gpu_node_of_cluster_yaml(empty, monkeypatch, caplog):
     monkeypatch.setenv(*cluster_yaml_variable())
     monkeypatch.setattr(on_ray, "SECONDS_BEFORE_NOTICE", 1)
-    with open_engine() as engine, ThreadPoolExecutor() as pool:
+    with Engines(Resources()) as engines, ThreadPoolExecutor() as pool:
+        engine = engines.engine()
         assert engine.device == "cuda"
         results = pool.submit(list, engine.map_in_order(reserved, [()], 1, gpu=True))
         wait_until(lambda: "still waiting for a node with 8 CPU and 0.25 GPU" in caplog.text)
@@ -146,7 +149,7 @@ def test_lost_workers_and_nodes_change_no_prediction(
     two_nodes, pictures, tiny, tmp_path, monkeypatch, caplog
 ):
     monkeypatch.setitem(featurizer.SHARD_PIXELS, "cpu", 15 * 32**2)
-    monkeypatch.setattr(runs, "ROWS_AT_A_TIME", 20)
+    monkeypatch.setattr(prediction, "ROWS_AT_A_TIME", 20)
     settings = tiny | {"head.kind": "dense", "head.epochs": 3, "clusters.count": 5}
 
     def scores(name):

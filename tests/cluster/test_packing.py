@@ -6,16 +6,16 @@ import torch
 from scipy import sparse
 from sklearn.metrics import roc_auc_score
 
-from orchestrator.config.recipe import ImageFeatures
-from orchestrator.engines.local import LocalEngine
-from orchestrator.features.weights import load_pretrained
+from labelfleet.orchestrator.config.recipe import ImageFeatures
+from labelfleet.orchestrator.engines.local import LocalEngine
+from labelfleet.orchestrator.features.images.weights import load_pretrained
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.heads import neural
+from labelfleet.workers.heads.networks import AdamW
+from labelfleet.workers.runtime import run_task
+from labelfleet.workers.targets import Schema, Targets
+from labelfleet.workers.vision import extraction
 from tests.pipeline.made_up import as_tags, fit, tagged
-from workers.errors import UserError
-from workers.heads import neural
-from workers.heads.networks import AdamW
-from workers.runtime import run_task
-from workers.targets import Schema, Targets
-from workers.vision import extraction
 
 DENSE = {"head.kind": "dense", "head.hidden": 32, "head.epochs": 12, "head.patience": 1}
 DENSE |= {"head.learning_rate": 0.01, "clusters.count": 5}
@@ -111,8 +111,8 @@ def report_device(*, device):
 
 @pytest.mark.gpu
 def test_ray_tasks_run_on_the_gpu_and_a_full_one_is_a_clear_error():
-    from orchestrator.engines.embedded import embedded_ray
-    from orchestrator.engines.on_ray import RayEngine
+    from labelfleet.orchestrator.engines.embedded import embedded_ray
+    from labelfleet.orchestrator.engines.on_ray import RayEngine
 
     with embedded_ray(num_cpus=2):
         engine = RayEngine()

@@ -6,18 +6,19 @@ import time
 import numpy as np
 import pytest
 
-from orchestrator import load, storage, train
-from orchestrator.features import image_check
-from orchestrator.runs import lease
-from orchestrator.runs.folder import exclusive
+from labelfleet import load, train
+from labelfleet.orchestrator import storage
+from labelfleet.orchestrator.features.images import scan as image_check
+from labelfleet.orchestrator.storage import lease
+from labelfleet.orchestrator.storage.folders import exclusive
+from labelfleet.workers.errors import UserError
 from tests.cluster.conftest import upload
-from workers.errors import UserError
 
 
 def test_a_run_on_s3_equals_one_on_disk_and_reuses_its_cache(
     bucket, pictures, tiny, tmp_path, caplog, monkeypatch
 ):
-    monkeypatch.setattr(logging.getLogger("orchestrator"), "propagate", True)
+    monkeypatch.setattr(logging.getLogger("labelfleet"), "propagate", True)
     monkeypatch.setattr(image_check, "SETTLED_OBJECT_SECONDS", -5)
     upload(pictures.parent / "test", f"{bucket}/my data/test")
     storage.write_bytes(f"{bucket}/my data/a.csv", (pictures.parent / "test.csv").read_bytes())
@@ -28,7 +29,7 @@ def test_a_run_on_s3_equals_one_on_disk_and_reuses_its_cache(
     assert list(written) == list(storage.list_files(tmp_path / "run", recursive=True))
 
     monkeypatch.setattr(image_check, "_check", None)  # no image may be downloaded again
-    with caplog.at_level(logging.INFO, "orchestrator"):
+    with caplog.at_level(logging.INFO, "labelfleet"):
         far = load(f"{bucket}/run").predict_proba(f"{bucket}/my data/test", **places)
     assert "0 images to compute, 30 cached" in caplog.text
     np.testing.assert_array_equal(far, near.predict_proba(pictures.parent / "test", engine="local"))
@@ -76,7 +77,7 @@ def test_a_silent_writer_is_replaced_and_can_then_change_nothing(bucket, monkeyp
     monkeypatch.setattr(lease._Lease, "renew_until", lambda *_: None)
     with exclusive(f"{bucket}/run"):
         with monkeypatch.context() as other_process:
-            other_process.setattr(storage, "_guards", {})
+            other_process.setattr(storage.files, "_guards", {})
             with exclusive(f"{bucket}/run"):
                 storage.write_bytes(f"{bucket}/run/manifest.json", b"theirs")
         with pytest.raises(UserError, match="took over"):

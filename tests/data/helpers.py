@@ -1,8 +1,8 @@
 import numpy as np
 from PIL import Image
 
-from orchestrator.data.options import DataOptions
-from orchestrator.data.reading import read_dataset
+from labelfleet.orchestrator.data.options import DataOptions
+from labelfleet.orchestrator.data.reading import read_dataset
 
 
 def read(folder, text, name="labels.csv", layout=None, **options):

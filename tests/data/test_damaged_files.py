@@ -3,13 +3,13 @@ from contextlib import suppress
 
 import pytest
 
-from orchestrator.data.reading import read_inputs
-from orchestrator.data.summary import summarize
-from orchestrator.data.table_encoder import TableEncoder
+from labelfleet.orchestrator.data.reading import read_inputs
+from labelfleet.orchestrator.data.summary import summarize
+from labelfleet.orchestrator.features.tables.encoder import TableEncoder
+from labelfleet.workers.errors import UserError
 from tests.data.helpers import read
 from tests.data.test_label_files import LAYOUTS
 from tests.data.test_tables import HEADER, TABLE
-from workers.errors import UserError
 
 SAMPLES = {name: text for name, text in LAYOUTS.items() if isinstance(text, str)} | {
     "table.csv": TABLE,

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from workers.vision import decoding
-from workers.vision.decoding import decode
+from labelfleet.workers.vision import decoding
+from labelfleet.workers.vision.decoding import decode
 
 RAMP = np.tile(np.arange(0, 256, 17, dtype=np.uint8), (8, 1))
 

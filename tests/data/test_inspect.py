@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from scipy.stats.contingency import association, crosstab
 
-from jobs.inspect import inspect
-from orchestrator.data.options import DataOptions
-from orchestrator.data.summary import summarize
+from labelfleet.jobs.inspect import inspect
+from labelfleet.orchestrator.data.options import DataOptions
+from labelfleet.orchestrator.data.summary import summarize
 from tests.data.helpers import read, save_image
 
 # Rows, labels and assignments, counted with other readers.
@@ -82,7 +82,7 @@ def test_inspect_imports_nothing_heavy(tmp_path):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     script = (
-        "import sys; from jobs.inspect import inspect, DataOptions\n"
+        "import sys; from labelfleet.jobs.inspect import inspect, DataOptions\n"
         "for path in sys.argv[1:]: inspect(path, DataOptions())\n"
         "print({'torch', 'ray', 'sklearn', 'pandas'} & set(sys.modules))"
     )

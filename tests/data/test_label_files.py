@@ -6,11 +6,11 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from orchestrator.data import limits
-from orchestrator.data.alignment import align_targets
-from orchestrator.data.reading import read_dataset, read_inputs
+from labelfleet.orchestrator.data import limits
+from labelfleet.orchestrator.data.alignment import align_targets
+from labelfleet.orchestrator.data.reading import read_dataset, read_inputs
+from labelfleet.workers.errors import UserError
 from tests.data.helpers import answers, read, save_image
-from workers.errors import UserError
 
 IDS = ["a.jpg", "b.jpg", "c.jpg"]
 TAGS = [["sea", "sky"], ["sky"], []]

@@ -9,11 +9,11 @@ from sklearn.datasets import dump_svmlight_file
 from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import OneHotEncoder
 
-from orchestrator.data import table_encoder
-from orchestrator.data.reading import from_memory, read_dataset, read_inputs
-from orchestrator.data.table_encoder import TableEncoder
+from labelfleet.orchestrator.data.reading import from_memory, read_dataset, read_inputs
+from labelfleet.orchestrator.features.tables import encoder as table_encoder
+from labelfleet.orchestrator.features.tables.encoder import TableEncoder
+from labelfleet.workers.errors import UserError
 from tests.data.helpers import answers, read
-from workers.errors import UserError
 
 TABLE = "id,size,colour,y1,y2,fold\n007,1.5,red,a,1,2\n8,,blue,b,2,10\n9,4.5,red,a,,2\n"
 ENCODED = [[1.5, 0, 1, 0], [3, 1, 0, 1], [4.5, 0, 1, 0]]

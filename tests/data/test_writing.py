@@ -7,11 +7,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from orchestrator.data.reading import read_dataset
-from orchestrator.data.writing import check_output, read_label_names, write_predictions
-from orchestrator.predictions import Predictions
+from labelfleet.orchestrator.data.predictions import Predictions
+from labelfleet.orchestrator.data.reading import read_dataset
+from labelfleet.orchestrator.data.writing import check_output, read_label_names, write_predictions
+from labelfleet.workers.errors import UserError
 from tests.data.helpers import answers
-from workers.errors import UserError
 
 TAGS = [
     Predictions(["x/007.jpg"], [["C1", "C2"]], [[0.75, 0.5]]),

@@ -2,7 +2,7 @@
 
 from sklearn.utils.estimator_checks import check_classifier_multioutput, parametrize_with_checks
 
-from orchestrator.estimators import (
+from labelfleet import (
     BinaryRelevance,
     ClassifierChainEnsemble,
     LabelClusterClassifier,

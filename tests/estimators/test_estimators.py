@@ -12,15 +12,15 @@ from sklearn.model_selection import GridSearchCV, cross_val_predict, cross_val_s
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from orchestrator.estimators import (
+from labelfleet import (
     BinaryRelevance,
     ClassifierChainEnsemble,
     LabelClusterClassifier,
     LabelPowerset,
     SuperClassClassifier,
 )
+from labelfleet.workers.errors import UserError
 from tests.chains.data import linked_classes, linked_tags
-from workers.errors import UserError
 
 every_estimator = pytest.mark.parametrize(
     "kind",

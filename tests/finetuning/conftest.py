@@ -5,7 +5,7 @@ import timm
 import torch
 from safetensors.torch import save_file
 
-from orchestrator.finetuning.tuning import finetune
+from labelfleet import finetune
 
 
 @pytest.fixture(scope="session")

@@ -10,13 +10,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from orchestrator import load, train
-from orchestrator.config.recipe import ImageFeatures
-from orchestrator.features.image_check import content_digest
-from orchestrator.features.weights import load_pretrained
-from orchestrator.finetuning.folder import BackboneFolder
-from orchestrator.finetuning.tuning import finetune
-from workers.errors import UserError
+from labelfleet import finetune, load, train
+from labelfleet.orchestrator.config.recipe import ImageFeatures
+from labelfleet.orchestrator.features.images.backbone_folder import BackboneFolder
+from labelfleet.orchestrator.features.images.scan import content_digest
+from labelfleet.orchestrator.features.images.weights import load_pretrained
+from labelfleet.workers.errors import UserError
 
 
 def opened(folder, **settings):
@@ -55,7 +54,7 @@ def test_only_the_last_blocks_change(pictures, small, tmp_path):
 def test_the_best_epoch_is_kept(pictures, small, tmp_path, monkeypatch):
     values, states = iter([0.1, 0.2, 0.9, 0.3, 0.4]), []
     monkeypatch.setattr(
-        "orchestrator.pipeline.fitting.Judge.value", lambda self, scores: next(values)
+        "labelfleet.orchestrator.pipeline.fitting.Tuning.measure", lambda self, scores: next(values)
     )
     watch_checkpoints(monkeypatch, states.append)
     assert finetune(pictures, tmp_path / "net", epochs=4, **small)["best_epoch"] == 2
@@ -146,9 +145,9 @@ def test_bfloat16_follows_float32(pictures, small, tmp_path):
 def test_no_gain_is_said(pictures, small, tmp_path, monkeypatch, caplog):
     values = iter([0.9, 0.1])
     monkeypatch.setattr(
-        "orchestrator.pipeline.fitting.Judge.value", lambda self, scores: next(values)
+        "labelfleet.orchestrator.pipeline.fitting.Tuning.measure", lambda self, scores: next(values)
     )
-    monkeypatch.setattr(logging.getLogger("orchestrator"), "propagate", True)
+    monkeypatch.setattr(logging.getLogger("labelfleet"), "propagate", True)
     finetune(pictures, tmp_path / "net", epochs=1, **small)
     assert "No epoch beat the head alone" in caplog.text
     key = "layer4.0.conv1.weight"

@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 
-from orchestrator.finetuning.tuning import finetune
+from labelfleet import finetune
 
 OPTIONS = {"epochs": 12, "learning_rate": 0.001}
 
@@ -38,7 +38,16 @@ def killed(pictures, small, tmp_path_factory):
     (home := folder / "home").mkdir()
     options = small | OPTIONS | {"engine": "ray", "workers": 2, "cache": folder / "cache"}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    command = [sys.executable, "-m", "jobs", "finetune", pictures, "--out", folder / "net", *flags]
+    command = [
+        sys.executable,
+        "-m",
+        "labelfleet",
+        "finetune",
+        pictures,
+        "--out",
+        folder / "net",
+        *flags,
+    ]
     environment = {k: v for k, v in os.environ.items() if k != "RAY_ADDRESS"} | {"HOME": str(home)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     log, addresses = "", None

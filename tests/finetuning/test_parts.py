@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from PIL import Image
 from scipy import ndimage
 
-from orchestrator.config.recipe import ImageFeatures
-from orchestrator.engines.capacity import Amount, Capacity
-from orchestrator.features.weights import load_pretrained
-from orchestrator.finetuning.crew import Crew, plan_crew
-from workers.errors import UserError
-from workers.finetuning.network import Network
-from workers.finetuning.pictures import augmented, common_shape, decode_shard, resized
-from workers.vision.extraction import Extractor, extract
+from labelfleet.orchestrator.config.recipe import ImageFeatures
+from labelfleet.orchestrator.engines.capacity import Amount, Capacity
+from labelfleet.orchestrator.features.images.weights import load_pretrained
+from labelfleet.orchestrator.workflows.finetuning.crew import Crew, plan_crew
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.finetuning.network import Network
+from labelfleet.workers.finetuning.pictures import augmented, common_shape, decode_shard, resized
+from labelfleet.workers.vision.extraction import Extractor, extract
 
 quick = settings(max_examples=40, derandomize=True, deadline=None)
 

@@ -4,11 +4,11 @@ import csv
 
 import numpy as np
 
-from orchestrator.config.loading import load_recipe
-from orchestrator.engines.local import LocalEngine
-from orchestrator.pipeline.fitting import fit_model
-from workers.features import Features
-from workers.targets import Targets
+from labelfleet.orchestrator.config.loading import load_recipe
+from labelfleet.orchestrator.engines.local import LocalEngine
+from labelfleet.orchestrator.pipeline.fitting import fit_model
+from labelfleet.workers.features import Features
+from labelfleet.workers.targets import Targets
 
 
 def tagged(rows=400, width=12, labels=8, seed=0, noise=0.3):
@@ -38,3 +38,14 @@ def write_table(path, x, y, **more_columns):
             tags = ";".join(f"t{j}" for j in np.flatnonzero(y[row]))
             writer.writerow([f"r{row}", *x[row], tags, *(c[row] for c in more_columns.values())])
     return str(path)
+
+
+def rows_of(label_file):
+    with open(label_file) as file:
+        return [(str(label_file.parent / r["image"]), r["labels"]) for r in csv.DictReader(file)]
+
+
+def write_rows(path, rows):
+    with open(path, "w", newline="") as file:
+        csv.writer(file).writerows([("image", "labels"), *rows])
+    return path

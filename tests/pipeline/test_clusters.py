@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from orchestrator.config.recipe import Clusters, Labels
-from orchestrator.methods.merging import merge_scores
-from orchestrator.methods.partitions import choose_labels, partition
-from orchestrator.pipeline.splitting import join_groups, make_split
+from labelfleet.orchestrator.config.recipe import Clusters, Labels
+from labelfleet.orchestrator.methods.merging import merge_scores
+from labelfleet.orchestrator.methods.partitions import choose_labels, partition
+from labelfleet.orchestrator.pipeline.splitting import join_groups, make_split
+from labelfleet.workers.targets import Schema
 from tests.pipeline.made_up import as_tags, tagged
-from workers.targets import Schema
 
 
 @pytest.mark.parametrize("strategy", ["none", "random", "occurrences", "cooccurrence"])
@@ -92,8 +92,12 @@ def test_a_split_spreads_a_rare_label_over_the_folds_and_follows_the_seed():
 
 
 def test_rows_that_tuned_the_backbone_are_never_held_out():
-    familiar = np.arange(400) < 320
+    seen_by_backbone = np.arange(400) < 320
     split = make_split(
-        as_tags(tagged()[1]), np.arange(400), seed=0, wanted_rows=400, familiar=familiar
+        as_tags(tagged()[1]),
+        np.arange(400),
+        seed=0,
+        wanted_rows=400,
+        seen_by_backbone=seen_by_backbone,
     )
-    assert (split.scored == ~familiar).all() and split.trainable.all()
+    assert (split.scored == ~seen_by_backbone).all() and split.trainable.all()

@@ -19,11 +19,11 @@ from tests.pipeline.made_up import tagged, write_table
 
 QUICK = ("method=binary_relevance",)
 ENDLESS = ("head.kind=dense", "head.epochs=1000000", "head.patience=1000000")
-PLAIN = ("-m", "jobs")
+PLAIN = ("-m", "labelfleet")
 STUCK = """
 import sys, time
 import ray._private.node
-from jobs.cli import main
+from labelfleet.jobs.cli import main
 
 def linger(*args, **kwargs):
     print("Stuck", file=sys.stderr, flush=True)
@@ -142,12 +142,12 @@ def test_it_listens_on_loopback_and_an_interruption_leaves_nothing(
         finally:
             interrupt(run)
         try:
-            _, said = run.communicate(timeout=60)
+            _, log = run.communicate(timeout=60)
         finally:
             run.kill()
         assert not list(Path(temporary).glob("lf*"))
     assert listening and all(map(is_loopback, listening)), listening
-    assert run.returncode == 130 and said.endswith("goes on from here.\n"), said
-    assert "Traceback" not in said and "SIGTERM" not in said, said
+    assert run.returncode == 130 and log.endswith("goes on from here.\n"), log
+    assert "Traceback" not in log and "SIGTERM" not in log, log
     _, left = psutil.wait_procs(started, timeout=10)
     assert len(started) > 3 and [p for p in left if p.status() != psutil.STATUS_ZOMBIE] == []

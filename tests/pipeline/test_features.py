@@ -13,20 +13,21 @@ from safetensors.torch import load_file, save_file
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
-from orchestrator import ImageFeaturizer, UserError, storage
-from orchestrator.config.loading import load_recipe
-from orchestrator.engines.local import LocalEngine
-from orchestrator.features.cache import clear_cache, describe_cache
-from orchestrator.features.featurizer import Featurizer, Images, stored_block
-from orchestrator.features.image_check import check_images
-from workers.vision.preprocessing import Preprocessing
+from labelfleet import ImageFeaturizer, UserError
+from labelfleet.orchestrator import storage
+from labelfleet.orchestrator.config.loading import load_recipe
+from labelfleet.orchestrator.engines.local import LocalEngine
+from labelfleet.orchestrator.features.images.backbones import Backbones, Images
+from labelfleet.orchestrator.features.images.cache import clear_cache, describe_cache
+from labelfleet.orchestrator.features.images.scan import check_images
+from labelfleet.workers.vision.preprocessing import Preprocessing
 
 
 def featurize(paths, overrides, cache=None, gpu_share=0):
     recipe, cache = load_recipe("default", overrides), cache and str(cache)
     images = Images(paths, check_images(paths, cache).digests)
-    featurizer = Featurizer.load(recipe.features, cache)
-    [features] = featurizer.featurize(images, [stored_block(recipe)], LocalEngine(gpu_share, 1))
+    featurizer = Backbones.load(recipe.features, cache)
+    [features] = featurizer.featurize(images, [recipe.channel_block], LocalEngine(gpu_share, 1))
     return features.take(np.arange(len(paths))).astype(np.float32)
 
 

@@ -7,14 +7,14 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import StandardScaler, normalize
 
-from orchestrator.engines.local import LocalEngine
-from orchestrator.pipeline.splitting import make_split
+from labelfleet.orchestrator.engines.local import LocalEngine
+from labelfleet.orchestrator.pipeline.splitting import make_split
+from labelfleet.workers.features import Features
+from labelfleet.workers.heads.kernel import KernelHead, calibration
+from labelfleet.workers.heads.kernel.space import kernel
+from labelfleet.workers.targets import Schema, Targets
+from labelfleet.workers.units import TrainingData
 from tests.pipeline.made_up import as_tags, fit, tagged
-from workers.features import Features
-from workers.heads.kernel import KernelHead, calibration
-from workers.heads.kernel.space import kernel
-from workers.targets import Schema, Targets
-from workers.units import TrainingData
 
 GAMMA, RIDGE = 0.7, 0.2
 
@@ -175,10 +175,10 @@ def test_the_calibration_curve_is_the_optimum_that_scipy_finds(strength):
     truth = random.random(values.shape) < special.expit(strength * (values - 1.5) + terms[0])
 
     def loss(curve):
-        said = calibration.probabilities(
+        predicted = calibration.probabilities(
             curve, *(torch.tensor(a).double() for a in (terms, values))
         )
-        likelihood = np.where(truth, said, 1 - said).clip(1e-300)
+        likelihood = np.where(truth, predicted, 1 - predicted).clip(1e-300)
         pull = calibration.PULL * ((curve - calibration.UNINFORMED) ** 2).sum()
         return pull - np.log(likelihood).sum()
 

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from sklearn import metrics as reference
 
-from orchestrator.scoring.counts import DECISION_METRICS, Counts
-from orchestrator.scoring.decisions import Rule, tune_rule
-from orchestrator.scoring.metrics import evaluate
+from labelfleet.orchestrator.scoring.counts import DECISION_METRICS, Counts
+from labelfleet.orchestrator.scoring.decisions import Rule, tune_rule
+from labelfleet.orchestrator.scoring.metrics import evaluate
+from labelfleet.workers.propensity import propensities
+from labelfleet.workers.targets import Schema, Targets
 from tests.pipeline.made_up import as_tags
-from workers.propensity import propensities
-from workers.targets import Schema, Targets
 
 
 def measure(scores, decisions, targets, block=1000):

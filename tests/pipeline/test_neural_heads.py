@@ -5,12 +5,12 @@ from scipy import sparse
 from sklearn.metrics import roc_auc_score
 from timm.loss import AsymmetricLossMultiLabel
 
-from orchestrator.engines.local import LocalEngine
+from labelfleet.orchestrator.engines.local import LocalEngine
+from labelfleet.workers.features import Features
+from labelfleet.workers.heads.losses import LOSSES
+from labelfleet.workers.heads.neural import shuffled_batches
+from labelfleet.workers.vision.pooling import channels_max_pool
 from tests.pipeline.made_up import as_tags, fit, tagged
-from workers.features import Features
-from workers.heads.losses import LOSSES
-from workers.heads.neural import shuffled_batches
-from workers.vision.pooling import channels_max_pool
 
 DENSE = {"head.kind": "dense", "head.hidden": 64, "head.epochs": 15}
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from orchestrator import UserError, train
-from orchestrator.config.recipe import Recipe
-from orchestrator.methods import planning
-from orchestrator.pipeline.fitting import fit_model
+from labelfleet import UserError, train
+from labelfleet.orchestrator.config.recipe import Recipe
+from labelfleet.orchestrator.methods.kernel import KernelClusters
+from labelfleet.orchestrator.pipeline.fitting import fit_model
+from labelfleet.workers.features import Features
+from labelfleet.workers.units import Learner, Model
 from tests.pipeline.made_up import as_tags, tagged
-from workers.features import Features
-from workers.units import Learner, Model
 
 
 @pytest.mark.parametrize("head", ["kernel", "dense", "conv"])
@@ -52,7 +52,7 @@ class Witness(Learner):
 
 def test_each_cluster_is_one_task_and_all_read_one_copy_of_the_features(ray_engine, monkeypatch):
     x, y = tagged(1000, width=200, labels=12)
-    monkeypatch.setattr(planning, "make_learner", lambda *_: Witness())
+    monkeypatch.setattr(KernelClusters, "learner", lambda *_: Witness())
     recipe = Recipe(method="clusters", clusters={"count": 6})
     fitted = fit_model(Features.of(x), as_tags(y), recipe, ray_engine)
     notes = [model.info for model in fitted.members[0].models]

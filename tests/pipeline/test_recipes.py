@@ -1,7 +1,7 @@
 import pytest
 
-from orchestrator import UserError
-from orchestrator.config.loading import BUILT_IN, load_recipe, parse_settings, to_yaml
+from labelfleet import UserError
+from labelfleet.orchestrator.config.loading import BUILT_IN, load_recipe, parse_settings, to_yaml
 
 
 @pytest.mark.parametrize("name", ["default", "best", "fast", "paper", "ecc"])

@@ -1,6 +1,5 @@
 """`train`, `load`, `predict`, `evaluate` and `cv`, from files to figures."""
 
-import csv
 import json
 import shutil
 
@@ -9,22 +8,11 @@ import pytest
 from PIL import Image
 from sklearn.metrics import f1_score
 
-from orchestrator import UserError, cross_validate, load, train
-from tests.pipeline.made_up import tagged, write_table
+from labelfleet import UserError, cross_validate, load, train
+from tests.pipeline.made_up import rows_of, tagged, write_rows, write_table
 
 KERNEL = {"method": "clusters"}
 DENSE = {"head.kind": "dense", "head.hidden": 32}
-
-
-def rows_of(label_file):
-    with open(label_file) as file:
-        return [(str(label_file.parent / r["image"]), r["labels"]) for r in csv.DictReader(file)]
-
-
-def write_rows(path, rows):
-    with open(path, "w", newline="") as file:
-        csv.writer(file).writerows([("image", "labels"), *rows])
-    return path
 
 
 @pytest.mark.parametrize("head", ["kernel", "dense", "conv"])
@@ -47,9 +35,9 @@ def test_evaluate_measures_what_predict_says_and_counts_a_new_label_as_missed(tm
         write_table(tmp_path / "a.csv", x[:400], y[:400, :8]), tmp_path / "run", overrides=KERNEL
     )
     test = write_table(tmp_path / "b.csv", x[400:], y[400:])
-    said = np.array([[f"t{j}" in tags for j in range(9)] for tags in run.predict(test).labels])
+    predicted = np.array([[f"t{j}" in tags for j in range(9)] for tags in run.predict(test).labels])
     found = load(tmp_path / "run").evaluate(test).metrics["samples_f1"]
-    assert found == pytest.approx(f1_score(y[400:], said, average="samples", zero_division=1))
+    assert found == pytest.approx(f1_score(y[400:], predicted, average="samples", zero_division=1))
     assert found > 0.6
     best = run.predict(test, top_k=3)
     assert all(len(scores) == 3 and scores == sorted(scores)[::-1] for scores in best.scores)
@@ -104,8 +92,8 @@ def test_bad_images_are_all_named_or_skipped_without_shifting_a_row(pictures, ti
     assert not (tmp_path / "run").exists()
     run = train(data, tmp_path / "run", overrides=tiny, skip_bad_images=True)
     assert load(tmp_path / "run").summary["skipped_images"] == ["gone.png", "broken.png"]
-    said = run.predict(data, skip_bad_images=True)
-    assert said.labels == [[], *run.predict([path for path, _ in rows]).labels, []]
+    predicted = run.predict(data, skip_bad_images=True)
+    assert predicted.labels == [[], *run.predict([path for path, _ in rows]).labels, []]
 
 
 def test_rare_labels_left_out_still_count_but_a_subset_defines_the_task(tmp_path):

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from orchestrator import ImageFeaturizer, load, train
-from orchestrator.config.recipe import ImageFeatures
-from orchestrator.features.weights import load_pretrained
-from orchestrator.pipeline import dispatch
+from labelfleet import ImageFeaturizer, load, train
+from labelfleet.orchestrator.config.recipe import ImageFeatures
+from labelfleet.orchestrator.features.images.weights import load_pretrained
+from labelfleet.orchestrator.pipeline import dispatch
 
 STORED = Path(__file__).parent / "format_1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())

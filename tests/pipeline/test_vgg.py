@@ -12,15 +12,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from orchestrator import UserError, load, train
-from orchestrator.config.recipe import ImageFeatures
-from orchestrator.features import featurizer, weights
-from orchestrator.features.featurizer import Featurizer
-from orchestrator.features.weights import load_pretrained
-from orchestrator.runs import backbones
-from workers.vision import vgg
-from workers.vision.canvas import Canvas
-from workers.vision.winograd import WinogradStage
+from labelfleet import UserError, load, train
+from labelfleet.orchestrator.config.recipe import ImageFeatures
+from labelfleet.orchestrator.features.images import backbones as featurizer
+from labelfleet.orchestrator.features.images import weights
+from labelfleet.orchestrator.features.images.backbones import Backbones
+from labelfleet.orchestrator.features.images.weights import load_pretrained
+from labelfleet.orchestrator.runs import backbones
+from labelfleet.workers.vision import vgg
+from labelfleet.workers.vision.canvas import Canvas
+from labelfleet.workers.vision.winograd import WinogradStage
 
 seeded = settings(max_examples=30, derandomize=True, deadline=None)
 
@@ -107,7 +108,7 @@ def test_int8_gives_an_image_the_same_features_in_any_company(stages_by_precisio
 
 def test_the_int8_runtime_leaves_no_telemetry_behind(tmp_path):
     script = (
-        "import torch; from workers.vision.quantized import QuantizedStage as Stage;"
+        "import torch; from labelfleet.workers.vision.quantized import QuantizedStage as Stage;"
         "layers = [torch.nn.Conv2d(3, 8, 3).requires_grad_(False)];"
         "Stage(layers, [1, 1], True, True)(torch.zeros(1, 3, 8, 8))"
     )
@@ -137,7 +138,7 @@ def test_int8_is_chosen_only_where_it_is_quick_and_known_to_be_accurate(
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(abilities, True))
     backbone = load_pretrained("vgg16", ImageFeatures(weights=vgg_weights))
     backbone = replace(backbone, from_hub=from_hub)
-    chosen = Featurizer([], "auto", None)._extractor(backbone, blocks, device)
+    chosen = Backbones([], "auto", None)._extractor(backbone, blocks, device)
     assert (chosen.precision == "int8") == integers
 
 
@@ -168,4 +169,4 @@ def test_a_run_gives_the_same_scores_on_a_cpu_that_prefers_another_precision(
 def test_int8_is_refused_for_other_networks_before_their_weights_are_read():
     features = ImageFeatures(backbone="resnet18", weights="absent.pth", precision="int8")
     with pytest.raises(UserError, match="int8 is for VGG only"):
-        Featurizer.load(features, None)
+        Backbones.load(features, None)

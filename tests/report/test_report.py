@@ -10,12 +10,11 @@ from hypothesis import strategies as st
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import confusion_matrix, f1_score
 
-from orchestrator import train
-from orchestrator.report import outcomes
-from orchestrator.report.charts import BOTTOM, LEFT, RIGHT, TOP, Axis, Chart, Series
-from orchestrator.sweeps.sweeping import sweep
+from labelfleet import sweep, train
+from labelfleet.orchestrator.report import outcomes
+from labelfleet.orchestrator.report.charts import BOTTOM, LEFT, RIGHT, TOP, Axis, Chart, Series
+from labelfleet.workers.targets import UNKNOWN, Schema, Targets
 from tests.report.browser import chromium
-from workers.targets import UNKNOWN, Schema, Targets
 
 MARKUP = ["<script>", "</script><img src=x onerror=alert(1)>", "\"'&amp <!--"]
 DENSE = {"head.kind": "dense", "head.hidden": 16, "head.epochs": 4}
@@ -133,18 +132,18 @@ def tags():
 
 
 def test_calibration_agrees_with_scikit_learn_on_the_known_cells(tags):
-    codes, said = tags
+    codes, predicted = tags
     codes[::3, 1] = UNKNOWN
-    said = replace(said, truth=Targets.from_codes(said.truth.schema, codes))
-    found, mean = calibration_curve(codes[codes >= 0], said.scores[codes >= 0], n_bins=10)
-    np.testing.assert_allclose(outcomes.reliability(said)[:2], [mean, found], rtol=1e-5)
+    predicted = replace(predicted, truth=Targets.from_codes(predicted.truth.schema, codes))
+    found, mean = calibration_curve(codes[codes >= 0], predicted.scores[codes >= 0], n_bins=10)
+    np.testing.assert_allclose(outcomes.reliability(predicted)[:2], [mean, found], rtol=1e-5)
 
 
 def test_the_examples_are_the_rows_of_highest_and_lowest_f1(tags):
-    codes, said = tags
-    f1 = f1_score(codes.T, said.decisions.T, average=None, zero_division=np.nan)
+    codes, predicted = tags
+    f1 = f1_score(codes.T, predicted.decisions.T, average=None, zero_division=np.nan)
     ordered = np.sort(f1[np.isfinite(f1)])
-    best, worst = outcomes.best_and_worst(said)
+    best, worst = outcomes.best_and_worst(predicted)
     np.testing.assert_allclose([f1[one.row] for one in worst], ordered[:6])
     np.testing.assert_allclose([f1[one.row] for one in best], ordered[::-1][:6])
     for one in best + worst:
@@ -155,13 +154,13 @@ def test_the_examples_are_the_rows_of_highest_and_lowest_f1(tags):
 def test_a_confusion_matrix_agrees_with_scikit_learn():
     random, schema = np.random.default_rng(0), Schema(("s", "t"), (("a", "b"), ("c", "d", "e")))
     true = np.column_stack([random.integers(2, size=90), random.integers(-1, 3, size=90)])
-    said = np.column_stack([random.integers(2, size=90), random.integers(3, size=90)])
-    decisions = Targets.from_codes(schema, said).positives.toarray()
+    predicted = np.column_stack([random.integers(2, size=90), random.integers(3, size=90)])
+    decisions = Targets.from_codes(schema, predicted).positives.toarray()
     both = outcomes.Outcomes(decisions * 1.0, decisions, Targets.from_codes(schema, true))
     grid = outcomes.confusion_matrices(both, ["s", "t"], list("abcde"))[1]
     known = true[:, 1] != UNKNOWN
     cells = [[int(text or 0) for text, _ in line] for line in grid.cells]
-    assert cells == confusion_matrix(true[known, 1], said[known, 1]).tolist()
+    assert cells == confusion_matrix(true[known, 1], predicted[known, 1]).tolist()
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)

@@ -6,9 +6,9 @@ import os
 import numpy as np
 import pytest
 
-from orchestrator.engines.embedded import embedded_ray
-from orchestrator.sweeps import on_tune
-from orchestrator.sweeps.sweeping import sweep
+from labelfleet import sweep
+from labelfleet.orchestrator.engines.embedded import embedded_ray
+from labelfleet.orchestrator.workflows.sweeps import on_tune
 
 CHAINS = {"recipe": "ecc", "space": {"chains.count": [2, 3], "chains.col_rate": [0.2, 0.6, 1.0]}}
 

@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.config.loading import load_recipe
-from orchestrator.sweeps.attempts import Outcome
-from orchestrator.sweeps.recipes import Family
-from orchestrator.sweeps.search import Search, SearchOptions
-from orchestrator.sweeps.space import Range, read_space
-from orchestrator.sweeps.study import Study
-from orchestrator.sweeps.trials import Journal
-from workers.errors import UserError
+from labelfleet.orchestrator.config.loading import load_recipe
+from labelfleet.orchestrator.workflows.sweeps.attempts import Outcome
+from labelfleet.orchestrator.workflows.sweeps.recipes import Family
+from labelfleet.orchestrator.workflows.sweeps.search import Search, SearchOptions
+from labelfleet.orchestrator.workflows.sweeps.space import Range, read_space
+from labelfleet.orchestrator.workflows.sweeps.study import Study
+from labelfleet.orchestrator.workflows.sweeps.trials import Journal
+from labelfleet.workers.errors import UserError
 
 DENSE = {"head.kind": "dense"}
 

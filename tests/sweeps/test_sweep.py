@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from orchestrator import load, train
-from orchestrator.features import featurizer
-from orchestrator.sweeps import attempts
-from orchestrator.sweeps.sweeping import sweep
-from orchestrator.sweeps.trials import Journal
-from workers.errors import UserError
+from labelfleet import load, sweep, train
+from labelfleet.orchestrator.features.images import backbones as featurizer
+from labelfleet.orchestrator.workflows.sweeps import attempts
+from labelfleet.orchestrator.workflows.sweeps.trials import Journal
+from labelfleet.workers.errors import UserError
 
 CHAINS = {"recipe": "ecc", "space": {"chains.count": [1, 3], "chains.col_rate": [0.2, 1.0]}}
 TREE = {"method": "powerset", "base.kind": "sklearn.tree.DecisionTreeClassifier"}
@@ -183,7 +182,9 @@ def test_too_few_rows_and_keys_for_images_are_refused(tmp_path, table):
 def test_the_command_lists_failures_and_fails_if_all_do(tmp_path, table, constants):
     (tmp_path / "space.yaml").write_text(json.dumps(DUMMY | {"base.params.constant": constants}))
     command = ["sweep", table, "--out", tmp_path / "out", "--space", tmp_path / "space.yaml"]
-    done = subprocess.run([sys.executable, "-m", "jobs", *command], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "labelfleet", *command], capture_output=True, text=True
+    )
     assert done.returncode == (0 if 0 in constants else 2), done.stderr
     assert "constant==1+1: " in (done.stdout or done.stderr)
     assert "Traceback" not in done.stderr

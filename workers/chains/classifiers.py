@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from scipy import sparse, special
 
-from workers.chains import forest
-from workers.chains.links import Base, Lesson, LinkScorer, Trainer, choose, commit
-from workers.errors import UserError
-from workers.features import Features, Matrix
-from workers.targets import UNKNOWN, Schema, Targets
-from workers.units import Job, Model, Split, TrainingData, Unit
+from labelfleet.workers.chains import forest
+from labelfleet.workers.chains.links import Base, Lesson, LinkScorer, Trainer, choose, commit
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.features import Features, Matrix
+from labelfleet.workers.targets import UNKNOWN, Schema, Targets
+from labelfleet.workers.units import Job, Model, Split, TrainingData, Unit
 
 WATCHED_SHARE = 0.15  # of a link's rows, which tell the dense head when to stop
 FEWEST_WATCHED = 20
@@ -64,7 +64,7 @@ class Dense(OneByOne):
     uses_gpu = True
 
     def fit_link(self, features: Matrix, codes: np.ndarray, seed: int, device: str) -> Model:
-        from workers.heads.neural import NeuralHead
+        from labelfleet.workers.heads.neural import NeuralHead
 
         head = NeuralHead(kind="dense", **self.settings)
         targets = Targets.from_codes(_one_target(codes.max() + 1), codes[:, None])
@@ -172,7 +172,7 @@ def _estimator_scores(
 
 
 def _network_scores(model: Model, features: Matrix, device: str) -> np.ndarray:
-    from workers.heads.neural import NeuralHead
+    from labelfleet.workers.heads.neural import NeuralHead
 
     head, arrays = NeuralHead(kind="dense"), _unpack(model.arrays)
     embedded = head.embed(Model(arrays["scaling"]), features, device)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from workers.chains.links import LinkScorer, choose, commit
-from workers.targets import Schema
+from labelfleet.workers.chains.links import LinkScorer, choose, commit
+from labelfleet.workers.targets import Schema
 
 
 def independent(scorer: LinkScorer, schema: Schema, rows: int) -> np.ndarray:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from workers.errors import UserError
-from workers.features import Matrix
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.features import Matrix
 
 SPARSE_BELOW = 0.12  # the share of non-zeros at which sparse products overtake dense ones
 MAX_ROTATED = 2048  # beyond this many axes the eigenvectors cost more than they save

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from workers.chains.threads import granted_threads
-from workers.errors import UserError
-from workers.features import Matrix
+from labelfleet.workers.chains.threads import granted_threads
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.features import Matrix
 
 GROWN_CELLS = 2**23  # rows x classes x trees in scikit-learn's form at a time
 THREADED_ROWS = 1000  # smaller trees spend their time in the interpreter

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import sparse
 
-from workers.chains import classifiers, decoding, logistic
-from workers.chains.links import Answers, Base, Lesson, LinkScorer, commit
-from workers.features import Features, Matrix
-from workers.targets import UNKNOWN, Schema, Targets
-from workers.units import Job, Learner, Model, Shared, TrainingData
+from labelfleet.workers.chains import classifiers, decoding, logistic
+from labelfleet.workers.chains.links import Answers, Base, Lesson, LinkScorer, commit
+from labelfleet.workers.features import Features, Matrix
+from labelfleet.workers.targets import UNKNOWN, Schema, Targets
+from labelfleet.workers.units import Job, Learner, Model, Shared, TrainingData
 
 IMAGE_ROW_LENGTH = 8.0  # of a scaled image vector; it sets what C means for images
 
@@ -36,7 +36,7 @@ class BaseLearner(Learner):
         scaling = Model()
         wanted = bool(data.features.parts) if self.scale is None else self.scale
         if wanted:
-            from workers.heads.scaling import fit_scaling
+            from labelfleet.workers.heads.scaling import fit_scaling
 
             scaling.arrays = fit_scaling(data.features, np.flatnonzero(data.split.trainable), seed)
         read = self._reader(data.features, scaling, None)
@@ -47,7 +47,7 @@ class BaseLearner(Learner):
             return block.astype(np.float32) if block.dtype == np.float16 else block
         if "centre" not in shared.arrays:  # sparse: each column's largest value becomes 1
             return sparse.csr_array(block) @ sparse.diags_array(shared.arrays["factor"])
-        from workers.heads.scaling import scale
+        from labelfleet.workers.heads.scaling import scale
 
         length = IMAGE_ROW_LENGTH if len(shared.arrays["parts"]) else block.shape[1] ** 0.5
         return scale(shared.arrays, block, "cpu").numpy() * np.float32(length)

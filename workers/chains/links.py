@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from workers.features import Matrix
-from workers.targets import UNKNOWN, Targets
-from workers.units import Job, Model, TrainingData
+from labelfleet.workers.features import Matrix
+from labelfleet.workers.targets import UNKNOWN, Targets
+from labelfleet.workers.units import Job, Model, TrainingData
 
 # (link, earlier answers (paths, earlier outputs), the block's row of each path or None for one
 # path a row) -> (paths, the link's outputs) probabilities

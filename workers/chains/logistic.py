@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from workers.chains.design import SPARSE_BELOW, Basis, Device, Part, forward
-from workers.chains.links import Answers, Base, Lesson, LinkScorer, Trainer, indicators
-from workers.chains.solver import Problems, Settings, solve
-from workers.chains.threads import one_thread
-from workers.features import Matrix
-from workers.targets import UNKNOWN, Schema
-from workers.units import Job, Model, Shared, TrainingData, Unit
+from labelfleet.workers.chains.design import SPARSE_BELOW, Basis, Device, Part, forward
+from labelfleet.workers.chains.links import Answers, Base, Lesson, LinkScorer, Trainer, indicators
+from labelfleet.workers.chains.solver import Problems, Settings, solve
+from labelfleet.workers.chains.threads import one_thread
+from labelfleet.workers.features import Matrix
+from labelfleet.workers.targets import UNKNOWN, Schema
+from labelfleet.workers.units import Job, Model, Shared, TrainingData, Unit
 
 BATCH_LINKS = 64
 BATCH_CELLS = 2**23  # of one working array; tall or wide data get smaller batches

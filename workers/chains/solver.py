@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from workers.chains.design import Device, Part, forward
+from labelfleet.workers.chains.design import Device, Part, forward
 
 TINY = 1e-30
 MAX_LOGIT = 30.0  # keeps exp() finite, and products clear of slow denormal numbers

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from workers.features import Features
-from workers.targets import Targets
-from workers.units import Model
-from workers.vision.preprocessing import Preprocessing
+from labelfleet.workers.features import Features
+from labelfleet.workers.targets import Targets
+from labelfleet.workers.units import Model
+from labelfleet.workers.vision.preprocessing import Preprocessing
 
 # A checkpoint's arrays are named by one of these and a key.
 CURRENT, BEST, OPTIMIZER = "current/", "best/", "optimizer/"

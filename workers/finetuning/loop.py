@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.errors import UserError
-from workers.finetuning.assignment import (
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.finetuning.assignment import (
     BEST,
     CURRENT,
     OPTIMIZER,
@@ -29,13 +29,13 @@ from workers.finetuning.assignment import (
     Started,
     under,
 )
-from workers.finetuning.network import Network
-from workers.finetuning.pictures import augmented, common_shape, resized
-from workers.finetuning.team import Team
-from workers.heads.neural import class_log_softmax, shuffled_batches, summed_loss
-from workers.propensity import propensities
-from workers.runtime import fastest_precision, is_out_of_memory
-from workers.units import Model
+from labelfleet.workers.finetuning.network import Network
+from labelfleet.workers.finetuning.pictures import augmented, common_shape, resized
+from labelfleet.workers.finetuning.team import Team
+from labelfleet.workers.heads.neural import class_log_softmax, shuffled_batches, summed_loss
+from labelfleet.workers.propensity import propensities
+from labelfleet.workers.runtime import fastest_precision, is_out_of_memory
+from labelfleet.workers.units import Model
 
 HEAD_ROWS = 8192  # the most that the head is first fitted on
 HEAD_PASSES, FEWEST_HEAD_STEPS, HEAD_BATCH = 3, 40, 128

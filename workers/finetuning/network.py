@@ -9,11 +9,11 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from workers.errors import UserError
-from workers.finetuning.pictures import by_shape
-from workers.vision import vgg
-from workers.vision.backbones import is_vgg, load_network, timm_depths
-from workers.vision.preprocessing import Preprocessing
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.finetuning.pictures import by_shape
+from labelfleet.workers.vision import vgg
+from labelfleet.workers.vision.backbones import is_vgg, load_network, timm_depths
+from labelfleet.workers.vision.preprocessing import Preprocessing
 
 ROOT_FLOOR = 0.01
 MOMENTUM = 0.1

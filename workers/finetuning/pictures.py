@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from workers.vision.preprocessing import Preprocessing
+from labelfleet.workers.vision.preprocessing import Preprocessing
 
 LARGEST_SHIFT = 1 / 12  # of a side
 

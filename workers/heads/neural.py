@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.errors import UserError
-from workers.features import Features, Matrix
-from workers.heads import networks
-from workers.heads.losses import LOSSES
-from workers.heads.scaling import fit_scaling, scale, tensor
-from workers.propensity import propensities
-from workers.runtime import fastest_precision
-from workers.targets import Schema, Targets
-from workers.units import Job, Learner, Model, Shared, TrainingData, UnitResult
-from workers.vision.pooling import channels_max_pool
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.features import Features, Matrix
+from labelfleet.workers.heads import networks
+from labelfleet.workers.heads.losses import LOSSES
+from labelfleet.workers.heads.scaling import fit_scaling, scale, tensor
+from labelfleet.workers.propensity import propensities
+from labelfleet.workers.runtime import fastest_precision
+from labelfleet.workers.targets import Schema, Targets
+from labelfleet.workers.units import Job, Learner, Model, Shared, TrainingData, UnitResult
+from labelfleet.workers.vision.pooling import channels_max_pool
 
 # Small sets take smaller batches, so that an epoch still moves the weights.
 FEWEST_STEPS = 12

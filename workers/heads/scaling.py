@@ -7,7 +7,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from workers.features import Features, Matrix
+from labelfleet.workers.features import Features, Matrix
 
 SAMPLE_ROWS = 8192
 # A feature that hardly varies in training must not dominate a later row in which it does.

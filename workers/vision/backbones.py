@@ -9,9 +9,9 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from workers.errors import UserError
-from workers.vision import vgg
-from workers.vision.canvas import Canvas
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.vision import vgg
+from labelfleet.workers.vision.canvas import Canvas
 
 DEPTHS = 5
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.vision.vgg import Stage, through
+from labelfleet.workers.vision.vgg import Stage, through
 
 # If the picture covers more of the square, its reach covers nearly all.
 LARGEST_SHARE = 0.8

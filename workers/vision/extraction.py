@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from workers.errors import UserError
-from workers.runtime import is_out_of_memory
-from workers.vision.backbones import Backbone, build_backbone
-from workers.vision.pooling import channels_max_pool
-from workers.vision.preprocessing import Preprocessing
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.runtime import is_out_of_memory
+from labelfleet.workers.vision.backbones import Backbone, build_backbone
+from labelfleet.workers.vision.pooling import channels_max_pool
+from labelfleet.workers.vision.preprocessing import Preprocessing
 
 # Part of the feature cache's key: raise it when the stored values change.
 FEATURE_VERSION = 1

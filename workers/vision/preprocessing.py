@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from PIL import Image, ImageOps
 
-from workers.vision.decoding import decode
+from labelfleet.workers.vision.decoding import decode
 
 Fit = Literal["shrink", "scale", "pad", "stretch"]
 # Five halvings leave nothing of a smaller picture.

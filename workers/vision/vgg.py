@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from workers.vision.winograd import WinogradStage
+from labelfleet.workers.vision.winograd import WinogradStage
 
 # Maps (n, c, h, w) to the float32 channel means before a pooling, and the maps after it.
 Stage = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -38,7 +38,7 @@ def fastest_stages(
     if device != "cpu":
         return [plain_stage(group) for group in groups]
     if precision == "int8":
-        from workers.vision.quantized import quantized_stages
+        from labelfleet.workers.vision.quantized import quantized_stages
 
         return [_in_parts(stage) for stage in quantized_stages(groups)]
     build = WinogradStage if precision == "float32" else plain_stage

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.data import cells
-from orchestrator.data.columns import names
-from orchestrator.data.columns.names import is_named
-from orchestrator.data.columns.roles import Roles
-from orchestrator.data.columns.target_columns import is_flag_column, is_measurement
-from orchestrator.data.columns.target_search import copies_of_labels, find_targets
-from orchestrator.data.formats.arff import read_mulan_labels
-from orchestrator.data.options import DataOptions
-from orchestrator.data.sheet import Sheet
-from workers.errors import UserError
+from labelfleet.orchestrator.data import cells
+from labelfleet.orchestrator.data.columns import names
+from labelfleet.orchestrator.data.columns.names import is_named
+from labelfleet.orchestrator.data.columns.roles import Roles
+from labelfleet.orchestrator.data.columns.target_columns import is_flag_column, is_measurement
+from labelfleet.orchestrator.data.columns.target_search import copies_of_labels, find_targets
+from labelfleet.orchestrator.data.formats.arff import read_mulan_labels
+from labelfleet.orchestrator.data.options import DataOptions
+from labelfleet.orchestrator.data.sheet import Sheet
+from labelfleet.workers.errors import UserError
 
 logger = logging.getLogger(__name__)
 

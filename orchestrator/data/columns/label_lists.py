@@ -15,9 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
-from orchestrator.data import cells, limits
-from workers.errors import UserError
-from workers.targets import Targets
+from labelfleet.orchestrator.data import cells, limits
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.targets import Targets
 
 logger = logging.getLogger(__name__)
 

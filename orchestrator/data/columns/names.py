@@ -2,7 +2,7 @@
 
 import re
 
-from workers.vision.decoding import IMAGE_SUFFIXES
+from labelfleet.workers.vision.decoding import IMAGE_SUFFIXES
 
 IMAGE_FILE = rf"\.({'|'.join(sorted(suffix[1:] for suffix in IMAGE_SUFFIXES))})$"
 PROBABILITY_SUFFIX = "_probability"

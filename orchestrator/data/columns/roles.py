@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from orchestrator.data.sheet import Sheet
+from labelfleet.orchestrator.data.sheet import Sheet
 
 
 @dataclass

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from orchestrator.data import cells, limits
-from orchestrator.data.sheet import Sheet
-from workers.errors import UserError
-from workers.targets import Schema, Targets
+from labelfleet.orchestrator.data import cells, limits
+from labelfleet.orchestrator.data.sheet import Sheet
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.targets import Schema, Targets
 
 logger = logging.getLogger(__name__)
 

@@ -4,13 +4,13 @@ import re
 
 import numpy as np
 
-from orchestrator.data import cells
-from orchestrator.data.columns import label_lists, names
-from orchestrator.data.columns.names import is_named
-from orchestrator.data.columns.roles import Roles
-from orchestrator.data.columns.target_columns import is_flag_column, is_measurement
-from orchestrator.data.sheet import SAMPLE_ROWS, Sheet
-from workers.errors import UserError
+from labelfleet.orchestrator.data import cells
+from labelfleet.orchestrator.data.columns import label_lists, names
+from labelfleet.orchestrator.data.columns.names import is_named
+from labelfleet.orchestrator.data.columns.roles import Roles
+from labelfleet.orchestrator.data.columns.target_columns import is_flag_column, is_measurement
+from labelfleet.orchestrator.data.sheet import SAMPLE_ROWS, Sheet
+from labelfleet.workers.errors import UserError
 
 _BIT = r"^[01](\.0)?$"
 

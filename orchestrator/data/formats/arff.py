@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow.compute as pc
 from scipy import sparse
 
-from orchestrator import storage
-from orchestrator.data import cells
-from orchestrator.data.formats.delimited import split_columns
-from orchestrator.data.options import DataOptions
-from orchestrator.data.sheet import Sheet, refuse_repeats
-from workers.errors import UserError
+from labelfleet.orchestrator import storage
+from labelfleet.orchestrator.data import cells
+from labelfleet.orchestrator.data.formats.delimited import split_columns
+from labelfleet.orchestrator.data.options import DataOptions
+from labelfleet.orchestrator.data.sheet import Sheet, refuse_repeats
+from labelfleet.workers.errors import UserError
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _VALUE = re.compile(rf"(?:^|,)\s*({_QUOTED}|[^,]*)")

@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from orchestrator.data import cells
-from orchestrator.data.columns import names
-from orchestrator.data.sheet import Sheet
-from workers.errors import UserError
+from labelfleet.orchestrator.data import cells
+from labelfleet.orchestrator.data.columns import names
+from labelfleet.orchestrator.data.sheet import Sheet
+from labelfleet.workers.errors import UserError
 
 _SAMPLE_ROWS = 50
 _FORMATS = {",": "CSV", "\t": "TSV", ";": "CSV with ';'", "|": "CSV with '|'", " ": "text"}

@@ -6,12 +6,12 @@ import zlib
 
 import pyarrow as pa
 
-from orchestrator import storage
-from orchestrator.data.columns.names import is_image_file
-from orchestrator.data.formats import arff, delimited, libsvm, records
-from orchestrator.data.options import DataOptions
-from orchestrator.data.sheet import Sheet
-from workers.errors import UserError
+from labelfleet.orchestrator import storage
+from labelfleet.orchestrator.data.columns.names import is_image_file
+from labelfleet.orchestrator.data.formats import arff, delimited, libsvm, records
+from labelfleet.orchestrator.data.options import DataOptions
+from labelfleet.orchestrator.data.sheet import Sheet
+from labelfleet.workers.errors import UserError
 
 _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".zip", ".npy", ".npz", ".mat", ".pkl", ".h5", ".xml")
 

@@ -5,9 +5,9 @@ import re
 import numpy as np
 from scipy import sparse
 
-from orchestrator.data import cells, limits
-from orchestrator.data.sheet import Sheet
-from workers.errors import UserError
+from labelfleet.orchestrator.data import cells, limits
+from labelfleet.orchestrator.data.sheet import Sheet
+from labelfleet.workers.errors import UserError
 
 _SIZES = re.compile(r"\s*([0-9]+) +([0-9]+) +([0-9]+) *\n")
 _LABELS = r"[^\s:,]+(?:, ?[^\s:,]+)*+,?(?!\S)"

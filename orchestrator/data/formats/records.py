@@ -6,9 +6,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from orchestrator.data import cells
-from orchestrator.data.sheet import Sheet
-from workers.errors import UserError
+from labelfleet.orchestrator.data import cells
+from labelfleet.orchestrator.data.sheet import Sheet
+from labelfleet.workers.errors import UserError
 
 _CONSTANTS = {"Infinity": "inf", "-Infinity": "-inf"}  # NaN becomes null
 # Numbers stay as typed, like the cells of a CSV file.

@@ -7,14 +7,14 @@ import numpy as np
 from scipy import sparse
 from torch import Tensor
 
-from workers.features import Matrix
-from workers.heads.kernel import calibration
-from workers.heads.kernel.selection import choose_settings
-from workers.heads.kernel.space import fit_space, kernel, with_landmarks
-from workers.heads.kernel.systems import ExactSystem, LandmarkSystem
-from workers.heads.scaling import tensor
-from workers.targets import Schema, Targets
-from workers.units import Job, Learner, Model, Shared, TrainingData, UnitResult
+from labelfleet.workers.features import Matrix
+from labelfleet.workers.heads.kernel import calibration
+from labelfleet.workers.heads.kernel.selection import choose_settings
+from labelfleet.workers.heads.kernel.space import fit_space, kernel, with_landmarks
+from labelfleet.workers.heads.kernel.systems import ExactSystem, LandmarkSystem
+from labelfleet.workers.heads.scaling import tensor
+from labelfleet.workers.targets import Schema, Targets
+from labelfleet.workers.units import Job, Learner, Model, Shared, TrainingData, UnitResult
 
 CALIBRATED_OUTPUTS = 512
 LINEAR_RIDGE = 2.0  # for rows of unit length

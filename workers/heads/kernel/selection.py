@@ -5,10 +5,10 @@ import functools
 import numpy as np
 import torch
 
-from workers.heads.kernel.space import Arrays, squared_distances, with_landmarks
-from workers.heads.kernel.systems import factorize, invert_lower
-from workers.heads.scaling import tensor
-from workers.units import TrainingData
+from labelfleet.workers.heads.kernel.space import Arrays, squared_distances, with_landmarks
+from labelfleet.workers.heads.kernel.systems import factorize, invert_lower
+from labelfleet.workers.heads.scaling import tensor
+from labelfleet.workers.units import TrainingData
 
 SAMPLE_ROWS = 2000
 SAMPLE_OUTPUTS = 256

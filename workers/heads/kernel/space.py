@@ -6,9 +6,9 @@ from scipy import sparse
 from torch import Tensor
 from torch.nn import functional
 
-from workers.features import Features, Matrix
-from workers.heads.scaling import SAMPLE_ROWS, fit_scaling, scale, sparse_tensor, tensor
-from workers.units import SCORING_ROWS
+from labelfleet.workers.features import Features, Matrix
+from labelfleet.workers.heads.scaling import SAMPLE_ROWS, fit_scaling, scale, sparse_tensor, tensor
+from labelfleet.workers.units import SCORING_ROWS
 
 Arrays = dict[str, np.ndarray]
 # A few directions carry most of an image vector's variance. Damping them lets the others count;

@@ -8,10 +8,10 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from workers.heads.kernel.space import Arrays, kernel
-from workers.heads.scaling import sparse_tensor, tensor
-from workers.targets import Targets
-from workers.units import Split, TrainingData
+from labelfleet.workers.heads.kernel.space import Arrays, kernel
+from labelfleet.workers.heads.scaling import sparse_tensor, tensor
+from labelfleet.workers.targets import Targets
+from labelfleet.workers.units import Split, TrainingData
 
 PASS_ROWS = 2048
 GRAM_BANDS, SPARSE_BANDS = 8, 4

@@ -1,5 +1,0 @@
-"""`python -m jobs` is the `labelfleet` command."""
-
-from jobs.cli import main
-
-main()

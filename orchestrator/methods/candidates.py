@@ -1,0 +1,69 @@
+"""What `method: auto` tries on a table. The best on the tuning rows is kept."""
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from labelfleet.orchestrator.config.recipe import Recipe
+from labelfleet.orchestrator.methods.plan import OUT_OF_FOLD_ROWS
+from labelfleet.workers.chains.learners import number_rows
+from labelfleet.workers.features import Features
+from labelfleet.workers.targets import UNKNOWN, Targets
+
+# Extra trees suit smooth boundaries, random forests sharp ones. For each kind: the most trees,
+# and the cost of a tree beside an extra tree's.
+FORESTS = {"extra_trees": (130, 1.0), "random_forest": (100, 3.5)}
+FEWEST_TREES = 50
+BUDGET_SECONDS = 6.0  # of one core, for all fits of one kind; 1 ms a row comes on top
+MODE_EFFORT = 3  # the likeliest of many combinations takes more trees to settle than a marginal
+MOST_LEAVES = 4e6  # bounds the size of a run
+MOST_COMBINATIONS = 1000
+ROWS_A_COMBINATION = 4  # with fewer, a powerset has little to learn from
+COMPLETE_SHARE = 0.95
+
+
+Changes = dict[str, Any]
+
+
+def candidates(recipe: Recipe, features: Features, targets: Targets) -> list[Changes]:
+    """The changes to `recipe` to try: the kernel head, and forests where they are affordable."""
+    if recipe.method != "auto" or features.parts or len(features.row_shape) > 1:
+        return [{}]
+    schema, kernel = targets.schema, [{"method": "clusters"}]
+    whole_rows = recipe.metric(schema.is_tags) == "exact_match"
+    firsts, numbers = number_rows(targets)
+    complete, classes = np.count_nonzero(numbers != UNKNOWN), len(firsts)
+    repeats = complete >= ROWS_A_COMBINATION * classes
+    possible = complete >= COMPLETE_SHARE * len(targets) and classes <= MOST_COMBINATIONS
+    joint = {}
+    if possible and (repeats or whole_rows):
+        joint = _forests("powerset", features, 1, classes, MODE_EFFORT if whole_rows else 1)
+    if joint and whole_rows:
+        # The likeliest combination is the best guess at a whole row. Where combinations repeat,
+        # thresholds on single tags beat it only by luck.
+        return [*joint.values(), *([] if repeats and schema.is_tags else kernel)]
+    alone = _forests("binary_relevance", features, len(schema.names), schema.widths.mean(), 1)
+    # One forest a target suits a few multi-class targets; for tags one forest in all is quicker.
+    return [*kernel, *(alone | joint if schema.is_tags else joint | alone).values()]
+
+
+def _forests(
+    method: str, features: Features, models: int, classes: float, effort: int
+) -> dict[str, Changes]:
+    """Sizes come from the data's shape, never from a clock, so that a run can be repeated."""
+    rows, width = len(features), features.row_shape[0]
+    splitting = 1.3e-8 * rows * math.log2(rows + 1) * math.sqrt(width) * (1 + classes / 60)
+    splitting *= 2 if sparse.issparse(features.shard(0)) else 1
+    fits = 1 + min(5, max(1, 5 * OUT_OF_FOLD_ROWS / rows))
+    forests = {}
+    for kind, (most, cost) in FORESTS.items():
+        seconds = fits * models * (1e-3 + cost * splitting)
+        trees = min(most, (BUDGET_SECONDS + rows / 1000) / seconds)
+        trees = int(trees * (effort if kind == "extra_trees" else 1))
+        if trees >= FEWEST_TREES:
+            leaf = math.ceil(trees * models * rows / MOST_LEAVES)
+            params = {"base.params.n_estimators": trees, "base.params.min_samples_leaf": leaf}
+            forests[kind] = {"method": method, "base.kind": kind, **params}
+    return forests

@@ -1,0 +1,98 @@
+"""`train`: from labelled data to a run folder."""
+
+import time
+from typing import Any
+
+from labelfleet.orchestrator import storage
+from labelfleet.orchestrator.config.recipe import Recipe
+from labelfleet.orchestrator.data.options import DataOptions
+from labelfleet.orchestrator.data.writing import read_label_names
+from labelfleet.orchestrator.engines.base import Engine
+from labelfleet.orchestrator.engines.resources import Resources
+from labelfleet.orchestrator.features.featurizer import Featurizer
+from labelfleet.orchestrator.features.workspace import Workspace
+from labelfleet.orchestrator.pipeline.assessment import in_scope, validation_figures
+from labelfleet.orchestrator.pipeline.fitted import Fitted
+from labelfleet.orchestrator.pipeline.fitting import fit_problem
+from labelfleet.orchestrator.pipeline.problem import Problem, read_problem
+from labelfleet.orchestrator.report import REPORT
+from labelfleet.orchestrator.report.run_page import render_run
+from labelfleet.orchestrator.runs.manifest import save_run
+from labelfleet.orchestrator.runs.model_files import RUN_FOLDER, ModelFiles
+from labelfleet.orchestrator.storage.folders import claim
+from labelfleet.orchestrator.workflows.options import RecipeOptions, TrainOptions
+from labelfleet.orchestrator.workflows.run import Run
+from labelfleet.workers.errors import UserError
+
+
+def train(
+    data: Any,
+    out: storage.Location,
+    *,
+    recipe: RecipeOptions,
+    options: TrainOptions,
+    columns: DataOptions,
+    resources: Resources,
+) -> Run:
+    """Train on a label file or a table in memory, and write the run folder `out`."""
+    chosen, writer = recipe.load(), RunWriter(options)
+    if recipe.optimize and chosen.threshold is not None:
+        raise UserError("--optimize has no effect with a fixed threshold; set threshold=null too.")
+    with claim(out, RUN_FOLDER, options.overwrite) as folder, Workspace(resources) as workspace:
+        sources = (data, options.valid)
+        problem = read_problem(sources, chosen, columns, workspace, options.skip_bad_images)
+        featurizer, engine = prepare(problem, chosen, workspace)
+        features = featurizer.featurize(problem.files, chosen.channel_block, engine)
+        fitted = fit_problem(problem, features, chosen, engine, ModelFiles(folder))
+        return writer.write(folder, problem, chosen, fitted, featurizer, engine)
+
+
+def prepare(
+    problem: Problem, recipe: Recipe, workspace: Workspace, fits: int = 1
+) -> tuple[Featurizer, Engine]:
+    """The recipe's featurizer, and an engine that suits its work and that of so many fits."""
+    seconds = fits * problem.fit_seconds(recipe)
+    featurizer = Featurizer.load(problem.encoder, recipe.features, workspace.cache)
+    seconds += featurizer.seconds(problem.files, recipe.channel_block)
+    return featurizer, workspace.engine(seconds)
+
+
+class RunWriter:
+    """Made before the work starts, to time it and to refuse a bad file of label names."""
+
+    def __init__(self, options: TrainOptions) -> None:
+        self.start, self.thumbnails = time.monotonic(), options.thumbnails
+        self.label_names = read_label_names(options.label_names) if options.label_names else {}
+
+    def write(
+        self,
+        folder: str,
+        problem: Problem,
+        recipe: Recipe,
+        fitted: Fitted,
+        featurizer: Featurizer,
+        engine: Engine,
+    ) -> Run:
+        """Measure a model that was fitted into `folder`, and write the rest of the run."""
+        metric = recipe.metric(fitted.schema.is_tags)
+        summary = problem.counts() | {"engine": engine.name}
+        summary |= {"seconds": round(time.monotonic() - self.start, 1), "optimize": metric}
+        summary |= {"metrics": {}, "baseline": {}, "tried": fitted.tried}
+        summary |= {"skipped_images": list(problem.skipped)}
+        truth = in_scope(problem.targets, fitted.schema, recipe)
+        if figures := validation_figures(fitted, truth, metric):
+            model, baseline = figures
+            summary |= {"metrics": model.metrics, "baseline": baseline.metrics}
+            summary |= {"reported_rows": model.rows, model.details_key: model.details}
+        backbones = []
+        if featurizer.backbones is not None:
+            from labelfleet.orchestrator.runs.backbones import save_backbone
+
+            used, files = featurizer.backbones.precisions_used, ModelFiles(folder)
+            backbones = [
+                save_backbone(b, used[b.digest], files) for b in featurizer.backbones.backbones
+            ]
+        layout, names = problem.data.layout, self.label_names
+        run = Run(folder, recipe, fitted, featurizer.encoder, layout, backbones, names, summary)
+        save_run(run, {REPORT: render_run(run, problem, thumbnails=self.thumbnails)})
+        return run
