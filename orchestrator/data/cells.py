@@ -56,6 +56,25 @@ def whole(column: Column) -> pa.Array:
     return column.combine_chunks() if column.num_chunks else pa.nulls(0, column.type)
 
 
+def plain(column: Column) -> Column:
+    """Without dictionaries and views, which few of Arrow's functions take."""
+    if pa.types.is_dictionary(column.type):
+        kind = pa.dictionary(pa.int64(), _plain_type(column.type.value_type))
+        column = column.cast(kind)
+    kind = _plain_type(column.type)
+    return column if kind == column.type else column.cast(kind)
+
+
+def _plain_type(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind):
+        return _plain_type(kind.value_type)
+    if isinstance(kind, pa.ListType | pa.LargeListType):
+        inner = _plain_type(kind.value_type)
+        return kind if inner == kind.value_type else pa.large_list(inner)
+    views = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    return views.get(kind, kind)
+
+
 def strings(texts: Iterable[str]) -> pa.Array:
     encoded = [text.encode(errors="replace") for text in texts]
     buffers = [None, pa.py_buffer(_offsets(encoded)), pa.py_buffer(b"".join(encoded))]

@@ -9,8 +9,6 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-from scipy import sparse
 
 from labelfleet.orchestrator import storage
 from labelfleet.orchestrator.data import cells, image_paths
@@ -24,6 +22,7 @@ from labelfleet.orchestrator.data.columns.target_columns import (
     read_targets,
 )
 from labelfleet.orchestrator.data.dataset import Dataset
+from labelfleet.orchestrator.data.formats import memory
 from labelfleet.orchestrator.data.formats.detect import read_sheet
 from labelfleet.orchestrator.data.options import DataOptions
 from labelfleet.orchestrator.data.sheet import Sheet
@@ -37,12 +36,12 @@ Layout = dict[str, Any]
 
 
 def read_dataset(
-    source: storage.Location, options: DataOptions = _NO_OPTIONS, layout: Layout | None = None
+    given: Any, options: DataOptions = _NO_OPTIONS, layout: Layout | None = None
 ) -> Dataset:
-    """A labelled file. `layout`, from a run's training file, stands in for the options."""
-    source = os.fspath(source)
+    """A labelled file or table in memory. `layout`, from a run, stands in for the options."""
+    source = _name_of(given)
     with naming(source):
-        sheet, roles = _open(source, options, layout, with_targets=True)
+        sheet, roles = _open(given, options, layout, with_targets=True)
         data, notes = _read_rows(source, sheet, roles, options, layout)
         data = replace(
             data,
@@ -109,18 +108,13 @@ def read_inputs(
     return Dataset(typed[0], ids, None, images=paths, layout=layout)
 
 
-def from_memory(table: Any, layout: Layout) -> Dataset:
-    """Rows to predict from a DataFrame or Arrow table, by name, or an array, by position."""
-    source = "The table"
-    is_named = isinstance(table, pa.Table) or hasattr(table, "columns")
-    if layout["kind"] == "images" and not is_named:
-        raise UserError("This run was trained on images. Give their paths, not an array.")
-    with naming(source):
-        sheet = _frame_sheet(table) if is_named else _array_sheet(table, layout["features"])
-        roles = assign_roles(sheet, _NO_OPTIONS, layout, lambda _: False, with_targets=False)
-        # Relative paths are looked for from the working folder first.
-        data, _ = _read_rows(os.path.abspath("table"), sheet, roles, _NO_OPTIONS, layout)
-    return replace(data, source="table", layout=layout)
+def from_memory(table: Any, layout: Layout, options: DataOptions = _NO_OPTIONS) -> Dataset:
+    """Rows to predict from a table or a list of dicts, by name, or an array, by position."""
+    return _read_unlabelled(table, layout, options)
+
+
+def _name_of(given: Any) -> str:
+    return os.fspath(given) if isinstance(given, str | os.PathLike) else memory.SOURCE
 
 
 @contextmanager
@@ -137,11 +131,20 @@ def _is_image(path: str) -> bool:
 
 
 def _open(
-    source: str, options: DataOptions, layout: Layout | None, with_targets: bool
+    given: Any, options: DataOptions, layout: Layout | None, with_targets: bool
 ) -> tuple[Sheet, Roles]:
-    sheet = read_sheet(source, options)
+    source = _name_of(given)
+    if isinstance(given, str | os.PathLike):
+        sheet = read_sheet(source, options)
+    elif with_targets or layout is None or memory.has_names(given):
+        sheet = memory.read_table(given)
+    elif layout["kind"] == "images":
+        raise UserError("this run was trained on images. Give their paths, not an array.")
+    else:
+        kept = layout["features"]
+        sheet = memory.read_array(given, kept, feature_columns.feature_names(kept))
     if not sheet.rows:
-        raise UserError("the file has no data rows.")
+        raise UserError("there are no data rows.")
     if layout and layout["kind"] == "images" and (sheet.matrix is not None or sheet.targets):
         raise UserError("this is a table of features, but the run was trained on images.")
 
@@ -153,16 +156,18 @@ def _open(
     return sheet, assign_roles(sheet, options, layout, images_exist, with_targets)
 
 
-def _read_unlabelled(source: str, layout: Layout, options: DataOptions) -> Dataset:
+def _read_unlabelled(given: Any, layout: Layout, options: DataOptions) -> Dataset:
+    source = _name_of(given)
     with naming(source):
-        sheet, roles = _open(source, options, layout, with_targets=False)
+        sheet, roles = _open(given, options, layout, with_targets=False)
         data, notes = _read_rows(source, sheet, roles, options, layout)
     if layout.get("pairs") and roles.image and sheet.find(layout["labels"]):
         data, _ = _one_row_an_image(data, sheet, roles.image)
         notes.append(f"{sheet.rows:,} pairs of an image and a label, joined by image")
-    logger.info(
-        "Read %s (%s): %s rows; %s.", source, sheet.format, f"{len(data):,}", "; ".join(notes)
-    )
+    if source != memory.SOURCE:
+        logger.info(
+            "Read %s (%s): %s rows; %s.", source, sheet.format, f"{len(data):,}", "; ".join(notes)
+        )
     return replace(data, layout=layout)
 
 
@@ -301,36 +306,3 @@ def _fold_codes(sheet: Sheet, name: str | None) -> np.ndarray | None:
     if "" in coded.values:
         raise UserError(f"data row {coded.first_row('')} has no fold in column {name!r}.")
     return coded.positions(sorted(coded.values, key=cells.natural_order))
-
-
-def _frame_sheet(frame: Any) -> Sheet:
-    if isinstance(frame, pa.Table):
-        return Sheet.of_table("table", frame)
-    columns = []
-    for _, series in frame.items():
-        try:
-            columns.append(pa.array(series, from_pandas=True))
-        except (pa.ArrowInvalid, pa.ArrowTypeError):  # numbers and text together
-            columns.append(pa.array(series.astype("string"), from_pandas=True))
-    return Sheet.of_table("table", pa.table(columns, names=[str(name) for name in frame.columns]))
-
-
-def _array_sheet(array: Any, kept: dict[str, Any]) -> Sheet:
-    array = array if sparse.issparse(array) else np.asarray(array)
-    numbers = range(*kept["numbers"]) if "numbers" in kept else None
-    width = len(numbers or kept["names"])
-    if array.ndim != 2 or array.shape[1] != width:
-        raise UserError(f"its shape is {array.shape}, but the run needs (rows, {width}).")
-    if sparse.issparse(array) or (feature_columns.is_sparse(kept) and array.dtype.kind in "biuf"):
-        sheet = Sheet("table", array.shape[0], {}, sparse.csr_array(array, dtype=float, copy=True))
-        sheet.matrix_numbers = numbers
-        sheet.matrix_names = {name: index for index, name in enumerate(kept.get("names", []))}
-        return sheet
-    if array.dtype.kind in "iuf":
-        columns = [cells.from_numpy(column) for column in array.T]
-    else:
-        columns = [
-            cells.strings("" if value is None or value != value else str(value) for value in column)
-            for column in array.T
-        ]
-    return Sheet.of("table", feature_columns.feature_names(kept), columns)

@@ -44,11 +44,7 @@ class Sheet:
 
     @classmethod
     def of_table(cls, format: str, table: pa.Table) -> "Sheet":
-        columns = [
-            column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
-            for column in table.columns
-        ]
-        return cls.of(format, table.column_names, columns)
+        return cls.of(format, table.column_names, list(map(cells.plain, table.columns)))
 
     @property
     def names(self) -> list[str]:

@@ -12,7 +12,7 @@ from labelfleet.orchestrator.data.columns.names import is_named
 from labelfleet.orchestrator.data.columns.roles import Roles
 from labelfleet.orchestrator.data.columns.target_columns import is_flag_column, is_measurement
 from labelfleet.orchestrator.data.columns.target_search import copies_of_labels, find_targets
-from labelfleet.orchestrator.data.formats.arff import read_mulan_labels
+from labelfleet.orchestrator.data.mulan import read_mulan_labels
 from labelfleet.orchestrator.data.options import DataOptions
 from labelfleet.orchestrator.data.sheet import Sheet
 from labelfleet.workers.errors import UserError

@@ -1,17 +1,15 @@
 """ARFF, dense and sparse, with the targets that Mulan's XML file or MEKA's `-C` names."""
 
-import os
 import re
 from dataclasses import dataclass
-from xml.etree import ElementTree
 
 import numpy as np
 import pyarrow.compute as pc
 from scipy import sparse
 
-from labelfleet.orchestrator import storage
 from labelfleet.orchestrator.data import cells
 from labelfleet.orchestrator.data.formats.delimited import split_columns
+from labelfleet.orchestrator.data.mulan import find_mulan_targets
 from labelfleet.orchestrator.data.options import DataOptions
 from labelfleet.orchestrator.data.sheet import Sheet, refuse_repeats
 from labelfleet.workers.errors import UserError
@@ -55,7 +53,7 @@ def read(text: str, source: str, options: DataOptions) -> Sheet:
     sheet = _read_sparse(rows, attributes) if is_sparse else _read_dense(rows, attributes)
     sheet.classes = {a.name: a.classes for a in attributes if a.classes is not None}
     try:
-        sheet.targets = _mulan_targets(source, names) or _meka_targets(lines[0][1], names)
+        sheet.targets = find_mulan_targets(source, names) or _meka_targets(lines[0][1], names)
     except UserError:
         if not (options.targets or options.labels):
             raise
@@ -164,38 +162,6 @@ def _read_sparse(rows: Lines, attributes: list[_Attribute]) -> Sheet:
         {a.name: index for index, a in enumerate(attributes) if a.is_number},
         order=[attribute.name for attribute in attributes],
     )
-
-
-def read_mulan_labels(location: str) -> list[str]:
-    try:
-        root = ElementTree.fromstring(storage.read_bytes(location))
-    except (ElementTree.ParseError, OSError) as error:
-        raise UserError(f"{location} cannot be read as XML: {error}") from None
-    labels = (node for node in root.iter() if node.tag.rpartition("}")[2] == "label")
-    return [cells.clean_name(node.get("name", "")) for node in labels]
-
-
-def _mulan_targets(source: str, names: list[str]) -> list[str] | None:
-    """From the XML file beside `source`: `yeast.xml` for `yeast-test.arff`, or the only one."""
-    folder, own = storage.parent(source), os.path.basename(source).lower()
-    files = [name for name in storage.list_files(folder) if name.lower().endswith(".xml")]
-    matching = [name for name in files if re.match(re.escape(name.lower()[:-4]) + r"[\W_]", own)]
-    for name in sorted(matching, key=len, reverse=True) or files[: len(files) == 1]:
-        try:
-            labels = set(read_mulan_labels(storage.join(folder, name)))
-        except UserError:
-            if matching:
-                raise
-            continue
-        absent = sorted(labels - set(names))
-        if labels and not absent:
-            return [name for name in names if name in labels]
-        if matching and 0 < len(absent) < len(labels):
-            raise UserError(
-                f"{name} names labels that are not attributes: {cells.listing(absent)}. "
-                "Correct it, or name the targets with --targets."
-            )
-    return None
 
 
 def _meka_targets(relation: str, names: list[str]) -> list[str] | None:

@@ -32,7 +32,7 @@ def read_lines(text: str) -> Sheet:
                 raise UserError(
                     f"line {number} is not JSON ({reason}). Write one object a line."
                 ) from None
-    return _from_records("JSON Lines", records)
+    return from_records("JSON Lines", records)
 
 
 def _read_uniform_lines(text: str) -> Sheet:
@@ -66,17 +66,17 @@ def read_document(text: str) -> Sheet:
     except RecursionError:
         raise UserError("the JSON is nested too deeply.") from None
     if isinstance(document, list):
-        return _from_records("JSON", document)
+        return from_records("JSON", document)
     if isinstance(document, dict) and "images" in document:
         return _from_coco(document)
     if isinstance(document, dict) and all(isinstance(v, list) for v in document.values()):
-        return _from_records("JSON", [{"id": k, "labels": v} for k, v in document.items()])
+        return from_records("JSON", [{"id": k, "labels": v} for k, v in document.items()])
     raise UserError(
         "this JSON is not COCO annotations, an array of records, or an object of label lists by id."
     )
 
 
-def _from_records(format: str, records: list[Any]) -> Sheet:
+def from_records(format: str, records: list[Any]) -> Sheet:
     for number, record in enumerate(records, 1):
         if not isinstance(record, dict):
             raise UserError(f"record {number} is not a JSON object. Write one object a row.")
@@ -87,11 +87,11 @@ def _from_records(format: str, records: list[Any]) -> Sheet:
         values = [record.get(key) for record in records]
         kinds = set(map(type, values))
         if dict in kinds:
-            inner = _from_records(format, [{} if value is None else value for value in values])
+            inner = from_records(format, [{} if value is None else value for value in values])
             names += [f"{key}.{name}" for name in inner.names]
             columns += inner.columns.values()
             continue
-        names.append(key)
+        names.append(str(key))
         if list in kinds:
             lists = [value if isinstance(value, list) else [value] for value in values]
             if any(isinstance(item, list | dict) for row in lists for item in row):
@@ -104,7 +104,7 @@ def _from_records(format: str, records: list[Any]) -> Sheet:
 
 
 def _text(value: Any) -> str:
-    return "" if value is None else str(value)
+    return "" if value is None or value != value else str(value)
 
 
 def _from_coco(document: dict[str, Any]) -> Sheet:
