@@ -16,7 +16,7 @@ def inspect(data: DataArgument, columns: DataOptions, as_json: JsonFlag = False)
     from labelfleet.orchestrator.data.reading import read_dataset
     from labelfleet.orchestrator.data.summary import summarize
 
-    summary = summarize(read_dataset(data, columns))
+    summary = summarize(read_dataset(data, columns, on_disk=True))
     if as_json:
         print(json.dumps(summary))
         return

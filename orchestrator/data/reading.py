@@ -25,6 +25,7 @@ from labelfleet.orchestrator.data.dataset import Dataset
 from labelfleet.orchestrator.data.formats import memory
 from labelfleet.orchestrator.data.formats.detect import read_sheet
 from labelfleet.orchestrator.data.options import DataOptions
+from labelfleet.orchestrator.data.parquet_table import ParquetTable
 from labelfleet.orchestrator.data.sheet import Sheet
 from labelfleet.workers.errors import UserError
 from labelfleet.workers.targets import Targets
@@ -36,9 +37,15 @@ Layout = dict[str, Any]
 
 
 def read_dataset(
-    given: Any, options: DataOptions = _NO_OPTIONS, layout: Layout | None = None
+    given: Any,
+    options: DataOptions = _NO_OPTIONS,
+    layout: Layout | None = None,
+    on_disk: bool = False,
 ) -> Dataset:
-    """A labelled file or table in memory. `layout`, from a run, stands in for the options."""
+    """A labelled file or table in memory. `layout`, from a run, stands in for the options.
+
+    With `on_disk`, the features of a Parquet folder or a large Parquet file are a `ParquetTable`.
+    """
     source = _name_of(given)
     with naming(source):
         sheet, roles = _open(given, options, layout, with_targets=True)
@@ -71,11 +78,14 @@ def read_dataset(
         "targets_given": bool(options.targets),
         "unused": unused,
     }
-    return replace(data, layout=described | data.layout | found)
+    return _placed(replace(data, layout=described | data.layout | found), on_disk)
 
 
 def read_inputs(
-    inputs: Sequence[storage.Location], layout: Layout, options: DataOptions = _NO_OPTIONS
+    inputs: Sequence[storage.Location],
+    layout: Layout,
+    options: DataOptions = _NO_OPTIONS,
+    on_disk: bool = False,
 ) -> Dataset:
     """Rows to predict: image files, folders of them, or one data file. Labels are not read."""
     typed = [os.fspath(item) for item in inputs]
@@ -86,8 +96,8 @@ def read_inputs(
     if files and len(typed) > 1:
         problem = "is not an image" if storage.is_file(files[0]) else "does not exist"
         raise UserError(f"{files[0]} {problem}. Give images and folders, or one data file alone.")
-    if files:
-        return _read_unlabelled(files[0], layout, options)
+    if files or (folders and len(typed) == 1 and layout["kind"] != "images"):
+        return _placed(_read_unlabelled(typed[0], layout, options), on_disk)
     if layout["kind"] != "images":
         raise UserError(
             f"This run was trained on a table, and {typed[0]} is not one. "
@@ -111,6 +121,12 @@ def read_inputs(
 def from_memory(table: Any, layout: Layout, options: DataOptions = _NO_OPTIONS) -> Dataset:
     """Rows to predict from a table or a list of dicts, by name, or an array, by position."""
     return _read_unlabelled(table, layout, options)
+
+
+def _placed(data: Dataset, on_disk: bool) -> Dataset:
+    if isinstance(data.table, ParquetTable) and not on_disk:
+        return replace(data, table=data.table.read())
+    return data
 
 
 def _name_of(given: Any) -> str:
@@ -189,11 +205,17 @@ def _read_rows(
         data = Dataset(source, ids, None, paths, layout={"images": folder, "features": None})
         return data, [f"images from {roles.image!r}, in {folder}"]
 
+    table: Any
     if layout is None:
         categorical = sheet.select(options.categorical, "--categorical")
-        table, kept = feature_columns.read_features(sheet, roles.features, categorical)
+        table, kept = feature_columns.read_features(sheet.in_memory(), roles.features, categorical)
     else:
-        table, kept = feature_columns.match_features(sheet, layout["features"]), layout["features"]
+        kept = layout["features"]
+        table = feature_columns.match_features(sheet.in_memory(), kept)
+    if sheet.files is not None:
+        own = list(filter(None, sheet.match(feature_columns.feature_names(kept))))
+        table = ParquetTable(sheet.files.parts, sheet.stored_names(own), kept)
+        table = table.read() if feature_columns.is_sparse(kept) else table
     notes = [f"ids from {roles.id!r}"] if roles.id else []
     notes.append(f"{table.shape[1]:,} features")
     if kept.get("categorical"):
@@ -266,9 +288,9 @@ def _with_target_columns(
         options.minus_one or known.get("minus_one"),
     )
     forced = sheet.select(options.categorical, "--categorical") + known.get("as_classes", [])
-    has_features = data.table is not None and any(
-        not cells.is_text(column) for column in getattr(data.table, "columns", [])
-    )
+    kept = data.layout["features"] or {}
+    has_features = not kept.get("sparse", True) and len(kept["categorical"]) < len(kept["names"])
+    sheet.load(roles.targets)
     targets, notes = read_targets(sheet, roles.targets, reading, has_features, forced)
     if layout is not None:  # the run's spelling, where this file has another
         spelling = dict(zip(sheet.match(layout["targets"]), layout["targets"], strict=True))

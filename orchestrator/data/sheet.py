@@ -5,13 +5,14 @@ import fnmatch
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import pyarrow as pa
 from scipy import sparse
 
 from labelfleet.orchestrator.data import cells
+from labelfleet.orchestrator.data.parquet_files import ParquetFiles
 from labelfleet.workers.errors import UserError
 
 SAMPLE_ROWS = 1000
@@ -34,6 +35,8 @@ class Sheet:
     classes: dict[str, list[str]] = field(default_factory=dict)  # of nominal columns
     vocabulary: list[str] | None = None  # of the list column
     order: list[str] | None = None  # all names, where some are in `matrix`
+    files: ParquetFiles | None = None  # if set, `columns` holds only a sample of the rows
+    _loaded: dict[str, cells.Column] = field(default_factory=dict)
 
     @classmethod
     def of(cls, format: str, names: Sequence[str], columns: Sequence[cells.Column]) -> "Sheet":
@@ -51,6 +54,34 @@ class Sheet:
         return self.order or list(self.columns)
 
     def column(self, name: str) -> cells.Column:
+        """All rows."""
+        if self.files is None or name not in self._stored_names:
+            return self.held(name)
+        if name not in self._loaded:
+            self.load([name])
+        return self._loaded[name]
+
+    def load(self, names: Sequence[str]) -> None:
+        """Reads several columns in one pass over the files."""
+        if self.files is not None and names:
+            table = self.files.read(self.stored_names(names))
+            self._loaded.update(zip(names, table.columns, strict=True))
+
+    def stored_names(self, names: Sequence[str]) -> list[str]:
+        return [self._stored_names[name] for name in names]
+
+    def in_memory(self) -> "Sheet":
+        """The rows that `columns` holds."""
+        if self.files is None:
+            return self
+        return replace(self, files=None, rows=len(next(iter(self.columns.values()))))
+
+    @cached_property
+    def _stored_names(self) -> dict[str, str]:
+        return {cells.clean_name(name): name for name in self.files.names} if self.files else {}
+
+    def held(self, name: str) -> cells.Column:
+        """The rows that are in memory."""
         if name in self.columns:
             return self.columns[name]
         return cells.from_numpy(self._by_column[:, [self.matrix_names[name]]].toarray().ravel())

@@ -119,7 +119,7 @@ def _from_layout(roles: Roles, sheet: Sheet, layout: dict[str, Any], with_target
                 for name in sheet.targets or roles.free(sheet)
                 if name not in known | roles.taken()
                 and not is_named(f"{names.FOLD}|{names.ID}|{names.REMARK}", name)
-                and is_flag_column(sheet.column(name))
+                and is_flag_column(sheet.held(name))
             ]
 
 
@@ -132,7 +132,7 @@ def _holds_image_files(sheet: Sheet, name: str) -> bool:
 
 def _is_bit(sheet: Sheet, name: str) -> bool:
     """A label or a word count may well be called `file`, `id` or `group`."""
-    return sheet.rows > 2 and is_flag_column(sheet.column(name))
+    return sheet.rows > 2 and is_flag_column(sheet.held(name))
 
 
 def _find_id(

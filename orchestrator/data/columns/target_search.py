@@ -101,7 +101,7 @@ def copies_of_labels(roles: Roles, sheet: Sheet) -> list[str]:
     """0/1 columns that repeat the label lists, and would give the answers away as features."""
     if not roles.labels:
         return []
-    listed = [str(cell) for cell in sheet.column(roles.labels)[:SAMPLE_ROWS].to_pylist()]
+    listed = [str(cell) for cell in sheet.held(roles.labels)[:SAMPLE_ROWS].to_pylist()]
     everything, copies = "\n".join(listed), []
     for name in roles.free(sheet):
         if name in sheet.columns and name in everything and is_flag_column(sheet.columns[name]):

@@ -4,15 +4,15 @@ import gzip
 import os
 import zlib
 
-import pyarrow as pa
-
 from labelfleet.orchestrator import storage
 from labelfleet.orchestrator.data.columns.names import is_image_file
 from labelfleet.orchestrator.data.formats import arff, delimited, libsvm, records
 from labelfleet.orchestrator.data.options import DataOptions
-from labelfleet.orchestrator.data.sheet import Sheet
+from labelfleet.orchestrator.data.parquet_files import ParquetFiles, parquet_files_in
+from labelfleet.orchestrator.data.sheet import SAMPLE_ROWS, Sheet
 from labelfleet.workers.errors import UserError
 
+LARGE_BYTES = 256 * 2**20  # decoded; a Parquet file past this is not read whole
 _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".zip", ".npy", ".npz", ".mat", ".pkl", ".h5", ".xml")
 
 
@@ -23,6 +23,8 @@ def suffix_of(source: str) -> str:
 def read_sheet(source: str, options: DataOptions) -> Sheet:
     """Messages leave out the file's name, which the caller adds."""
     if storage.is_folder(source):
+        if inside := parquet_files_in(source, storage.list_files(source, recursive=True)):
+            return _read_parquet(ParquetFiles.open(source, inside))
         raise UserError("this is a folder. Give the label file, and the folder with --images.")
     suffix = suffix_of(source)
     if suffix in _OTHER_FORMATS or is_image_file(source):
@@ -31,7 +33,8 @@ def read_sheet(source: str, options: DataOptions) -> Sheet:
             "ARFF or libsvm."
         )
     if suffix in (".parquet", ".pq"):
-        return _read_parquet(source)
+        _require_file(source)
+        return _read_parquet(ParquetFiles.open(source))
     text = read_text(source)
     if suffix == ".arff":
         return arff.read(text, source, options)
@@ -62,15 +65,14 @@ def read_text(source: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _read_parquet(source: str) -> Sheet:
-    from pyarrow import parquet
-
-    _require_file(source)
-    try:
-        with storage.open_input(source) as file:
-            return Sheet.of_table("Parquet", parquet.ParquetFile(file).read())
-    except (pa.ArrowException, OSError) as error:
-        raise UserError(f"cannot be read as Parquet: {error}") from None
+def _read_parquet(files: ParquetFiles) -> Sheet:
+    if not files.rows:
+        return Sheet("Parquet", 0, {})
+    if not files.is_folder and files.decoded_bytes <= LARGE_BYTES:
+        return Sheet.of_table("Parquet", files.read(files.names))
+    sheet = Sheet.of_table("Parquet", files.head(4 * SAMPLE_ROWS))
+    sheet.files, sheet.rows = files, files.rows
+    return sheet
 
 
 def _require_file(source: str) -> None:
