@@ -4,7 +4,7 @@ python -m benchmarks.features
 
 All sides use every core, the same weights and 224 px, and are warmed up first. The two runtimes
 have their default settings, and a thread a core to decode for them. Ours includes checking and
-hashing each file, and has no cache. It needs the `peers` extra.
+hashing each file, and starts from an empty cache. It needs the `peers` extra.
 """
 
 import functools
@@ -27,9 +27,11 @@ from torchvision import transforms
 
 from labelfleet.orchestrator.config.recipe import ImageFeatures
 from labelfleet.orchestrator.engines.local import LocalEngine
+from labelfleet.orchestrator.engines.resources import Resources
 from labelfleet.orchestrator.features.images.backbones import Backbones, Images
 from labelfleet.orchestrator.features.images.scan import check_images
 from labelfleet.orchestrator.features.images.weights import Pretrained, load_pretrained
+from labelfleet.orchestrator.features.workspace import Workspace
 
 Work = Callable[[list[str]], object]
 # Square, so that all sides give the network the same pixels.
@@ -72,10 +74,12 @@ def loop(network: Callable[[torch.Tensor], object], each: Callable = map) -> Wor
 
 
 def labelfleet(backbone: Pretrained, precision: str, engine: LocalEngine) -> Work:
-    featurizer = Backbones([backbone], precision, None)
-    return lambda paths: featurizer.featurize(
-        Images(paths, check_images(paths).digests), [0], engine
-    )
+    def work(paths: list[str]) -> object:
+        with tempfile.TemporaryDirectory() as empty, Workspace(Resources(cache=empty)) as space:
+            images = Images(paths, check_images(paths, space).digests)
+            return Backbones([backbone], precision, space.cache).featurize(images, [0], engine)
+
+    return work
 
 
 def runtimes(network: nn.Module) -> dict[str, Work]:

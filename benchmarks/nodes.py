@@ -12,11 +12,11 @@ import numpy as np
 from benchmarks.scale import generate
 from labelfleet.orchestrator.config.loading import load_recipe
 from labelfleet.orchestrator.engines.on_ray import RayEngine
-from labelfleet.orchestrator.features.images.assembly import sharded
 from labelfleet.orchestrator.pipeline.fitting import fit_model
 from labelfleet.workers.features import Features
 from labelfleet.workers.targets import Targets
 from tests.cluster.clusters import local_cluster
+from tests.pipeline.made_up import sharded
 
 ROWS, LABELS, WIDTH, CLUSTERS, EPOCHS = 6000, 1000, 1500, 12, 4
 MAP_ROWS = 1000

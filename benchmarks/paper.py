@@ -32,7 +32,7 @@ from labelfleet.orchestrator.features.workspace import Workspace
 from labelfleet.orchestrator.pipeline.assessment import assess, in_scope
 from labelfleet.orchestrator.pipeline.fitted import Fitted
 from labelfleet.orchestrator.pipeline.fitting import fit_problem
-from labelfleet.orchestrator.pipeline.inference import stream_scores
+from labelfleet.orchestrator.pipeline.inference import Scores
 from labelfleet.orchestrator.pipeline.problem import Problem, read_problem
 from labelfleet.orchestrator.scoring.decisions import tune_rule
 from labelfleet.orchestrator.workflows.training import prepare
@@ -65,7 +65,7 @@ def fit_and_test(
     [member] = fitted.members
     for merge in MERGES if recipe.clusters.strategy == "redundant" else [recipe.merge]:
         merged = replace(fitted, members=[replace(member, merge=merge)])
-        scores = list(stream_scores(merged, features, engine))
+        scores = list(Scores(merged, features, engine).blocks())
         found = assess(merged, scores.copy, truth)
         result = found.metrics | {"merge": merge}
         result["tags"] = sum(one["predicted"] for one in found.details.values()) / len(truth)

@@ -15,7 +15,7 @@ from PIL import Image
 
 from benchmarks.scale import LABELS, generate
 from labelfleet.orchestrator.config.loading import load_recipe
-from labelfleet.orchestrator.features.images.scan import check_images
+from labelfleet.orchestrator.features.images.scan import scan_images
 from labelfleet.orchestrator.features.images.weights import load_pretrained
 from labelfleet.orchestrator.scoring.decisions import Rule
 from labelfleet.workers.features import Features
@@ -40,7 +40,8 @@ def featurizing(recipe_name: str, files: list[Path]) -> float:
     recipe = load_recipe(recipe_name, {})
     vgg = load_pretrained("vgg16", recipe.features)
     extractor = Extractor(vgg.name, vgg.digest, vgg.preprocessing, "float32")
-    task = (extractor, vgg.weights, [file.read_bytes() for file in files], [recipe.channel_block])
+    pictures = [vgg.preprocessing.pixels(file.read_bytes()) for file in files]
+    task = (extractor, vgg.weights, pictures, [recipe.channel_block])
     return cost(partial(run_task, extract, 1, "cpu", *task), len(files))
 
 
@@ -71,7 +72,7 @@ def main() -> None:
             coarse = Image.fromarray(RANDOM.integers(256, size=(100, 100, 3), dtype=np.uint8))
             coarse.resize((800, 800), Image.Resampling.BICUBIC).save(file)
         rates = {
-            "check": cost(lambda: check_images(list(map(str, files))), len(files)),
+            "check": cost(lambda: scan_images(list(map(str, files)), device="cpu"), len(files)),
             "features, default": featurizing("default", files),
             "features, paper": featurizing("paper", files[:1]),
             "paper's head": papers_head(1),

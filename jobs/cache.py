@@ -16,15 +16,11 @@ def cache(
     as_json: JsonFlag = False,
 ) -> None:
     """Show or clear the feature cache."""
-    from labelfleet.orchestrator.features.images.cache import (
-        clear_cache,
-        describe_cache,
-    )
-    from labelfleet.orchestrator.features.workspace import cache_folder
+    from labelfleet.orchestrator.features.cache import Cache
 
-    folder = cache_folder(folder)
-    freed = clear_cache(folder) if clear else 0
-    entries = describe_cache(folder)
+    store = Cache(folder)
+    folder, freed = store.folder, store.clear() if clear else 0
+    entries = store.describe()
     total = sum(entry["bytes"] for entry in entries)
     if as_json:
         print(json.dumps({"cache": folder, "bytes": total, "freed": freed, "entries": entries}))

@@ -14,6 +14,8 @@ from labelfleet.orchestrator.engines.embedded import embedded_ray
 def _private_cache_and_no_cluster(tmp_path, monkeypatch):
     monkeypatch.setenv("LABELFLEET_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    if not torch.cuda.is_available():  # some tests declare GPUs, to see how they are scheduled
+        monkeypatch.setenv("LABELFLEET_SIMULATED_GPUS", "1")
 
 
 def pytest_runtest_setup(item):

@@ -16,7 +16,7 @@ Parts = tuple[tuple[int, ...], ...]
 class Features:
     """Rows of features in consecutive shards. Treat whatever it returns as read-only.
 
-    Image features are float16. A table is one shard of float32 or float64, dense or CSR.
+    Image features are float16. A table's are float32 or float64, dense or CSR.
     """
 
     shards: Sequence[Any]  # matrices, or handles that `fetch` turns into matrices
@@ -24,10 +24,13 @@ class Features:
     row_shape: tuple[int, ...]  # (width,) for vectors, (height, width, channels) for maps
     fetch: Callable[[Any], Matrix] | None = None
     parts: Parts = ()  # for each backbone, the widths of its pooled vectors; empty for a table
+    is_sparse: bool = False
+    name: str = ""  # a fingerprint of what they are computed from, where the driver lacks them
 
     @classmethod
     def of(cls, matrix: Matrix, parts: Parts = ()) -> "Features":
-        return cls([matrix], (matrix.shape[0],), tuple(matrix.shape[1:]), parts=parts)
+        rows, *shape = matrix.shape
+        return cls([matrix], (rows,), tuple(shape), parts=parts, is_sparse=sparse.issparse(matrix))
 
     def __len__(self) -> int:
         return sum(self.sizes)

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
+from labelfleet.orchestrator.data.parquet_table import ParquetTable
 from labelfleet.workers.targets import Targets
+
+Table: TypeAlias = pa.Table | sparse.csr_array | ParquetTable
 
 
 @dataclass(frozen=True)
@@ -16,12 +19,13 @@ class Dataset:
     """Rows in the file's order. Exactly one of `images` and `table` is set."""
 
     source: str
-    ids: list[str]  # as typed; row numbers from 1 where the file has none
+    ids: Sequence[str]  # as typed; row numbers from 1 where the file has none
     targets: Targets | None  # None when read for prediction
-    images: list[str] | None = None  # absolute paths, which need not exist
-    table: pa.Table | sparse.csr_array | None = None  # feature columns, not yet encoded
+    images: Sequence[str] | None = None  # absolute paths, which need not exist
+    table: Table | None = None  # feature columns, not yet encoded
     groups: np.ndarray | None = None  # (rows,) int64 hashes of --group, alike in every file
     folds: np.ndarray | None = None  # (rows,) integer codes of --fold-column
+    parts: np.ndarray | None = None  # (rows,) training, validation or test, where the file says
     digests: list[str] | None = None  # of the images' contents, once they are scanned
     layout: dict[str, Any] = field(default_factory=dict)  # JSON; a run keeps it to read more files
 
@@ -31,7 +35,7 @@ class Dataset:
     def take(self, rows: np.ndarray) -> "Dataset":
         table = self.table
         if table is not None:
-            table = table.take(rows) if isinstance(table, pa.Table) else table[rows]
+            table = table[rows] if isinstance(table, sparse.csr_array) else table.take(rows)
         return replace(
             self,
             ids=[self.ids[row] for row in rows],
@@ -39,6 +43,7 @@ class Dataset:
             images=None if self.images is None else [self.images[row] for row in rows],
             digests=None if self.digests is None else [self.digests[row] for row in rows],
             table=table,
+            parts=None if self.parts is None else self.parts[rows],
             groups=None if self.groups is None else self.groups[rows],
             folds=None if self.folds is None else self.folds[rows],
         )

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -115,7 +115,7 @@ def _strongest(strength: np.ndarray) -> list[tuple[int, int]]:
     return list(zip(first[ranked].tolist(), second[ranked].tolist(), strict=True))
 
 
-def _check_images(paths: list[str], ids: list[str]) -> dict[str, Any]:
+def _check_images(paths: Sequence[str], ids: Sequence[str]) -> dict[str, Any]:
     """Missing files, and rows with identical files. Nothing is decoded, and little is read."""
     listings = Listings()
     sizes = [(info.size if (info := listings.info(path)) else None) for path in paths]

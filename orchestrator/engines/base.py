@@ -1,13 +1,23 @@
 """The one seam between the driver and whatever runs its tasks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from labelfleet.workers.features import Features
+from labelfleet.workers.runtime import CpuFormats, cpu_formats
+
+Task = Callable[..., Any]  # called as `task(*call, device=...)`
+Calls = Iterable[tuple[Any, ...]]
 
 
 class Engine(ABC):
+    """Runs tasks. A *handle* stands for a value that lies where tasks can read it.
+
+    A handle that is an argument of a call reaches the task as its value. One that lies inside an
+    argument stays a handle, until the task gives it to `fetch`.
+    """
+
     name: str
 
     @property
@@ -15,8 +25,30 @@ class Engine(ABC):
     def device(self) -> str:
         """Where tasks that can use a GPU will run: cpu or cuda."""
 
+    @abstractmethod
+    def slots(self, gpu: bool) -> int:
+        """How many tasks can run at once."""
+
+    @property
+    def cpu_formats(self) -> CpuFormats:
+        """The number formats that are fast on every CPU that runs tasks."""
+        return cpu_formats()
+
+    def can_read(self, files: Sequence[str]) -> bool:
+        """Whether tasks find the same `files` as the driver does, judging by a few."""
+        return True
+
+    def can_write(self, folder: str) -> bool:
+        """Whether the driver would find what tasks write into `folder`."""
+        return True
+
+    @property
+    def fetch(self) -> Callable[[Any], Any]:
+        """The function from a handle to its value. It can be sent to a task."""
+        return _itself
+
     def share(self, value: Any) -> Any:
-        """A handle that stands for `value` as an argument of many tasks, which read one copy."""
+        """A handle of `value`, of which all tasks on a node read one copy."""
         return value
 
     def share_once(self, owner: object, value: Any) -> Any:
@@ -28,19 +60,50 @@ class Engine(ABC):
         return features
 
     @abstractmethod
-    def map(
-        self, function: Callable[..., Any], calls: Iterable[tuple[Any, ...]], count: int, gpu: bool
-    ) -> Iterator[tuple[int, Any]]:
-        """Run `function(*call, device=...)` as one task for each of the `count` calls.
+    def map(self, function: Task, calls: Calls, count: int, gpu: bool) -> Iterator[tuple[int, Any]]:
+        """Run one task for each of the `count` calls.
 
         Yields (number of the call, result) as tasks finish. `calls` is read only a little ahead.
         """
 
-    def map_in_order(
-        self, function: Callable[..., Any], calls: Iterable[tuple[Any, ...]], count: int, gpu: bool
-    ) -> Iterator[Any]:
+    def map_in_order(self, function: Task, calls: Calls, count: int, gpu: bool) -> Iterator[Any]:
         """The results alone, in the order of the calls."""
         return in_order(self.map(function, calls, count, gpu))
+
+    def keep(self, function: Task, calls: Calls, count: int, gpu: bool) -> Iterator[Any]:
+        """As `map_in_order`, but each result stays where it was made, and a handle comes back.
+
+        A result that is lost with its node is made again, provided that the handles among its
+        arguments came from `keep` too, or are still held.
+        """
+        return self.map_in_order(function, calls, count, gpu)
+
+    def map_files(
+        self, files: Sequence[str], function: Task, calls: Calls, count: int, keep: bool = False
+    ) -> Iterator[Any]:
+        """As `map_in_order` or `keep`, for tasks that read `files`.
+
+        They run in the driver if only it can reach the files.
+        """
+        return (self.keep if keep else self.map_in_order)(function, calls, count, False)
+
+    def stream(
+        self, load: Task, model: Task, weights: Any, items: Sequence[Any], gpu: bool
+    ) -> Iterator[Any]:
+        """`model(weights, load(item))` of each item, in any order. `weights` is a handle.
+
+        `load` runs on CPUs, and `model` in processes that last for the whole stream.
+        """
+        calls = ((load, model, weights, item) for item in items)
+        return (result for _, result in self.map(load_and_apply, calls, len(items), gpu))
+
+
+def _itself(value: Any) -> Any:
+    return value
+
+
+def load_and_apply(load: Task, model: Task, weights: Any, item: Any, *, device: str) -> Any:
+    return model(weights, load(item, device=device), device=device)
 
 
 def in_order(numbered: Iterable[tuple[int, Any]]) -> Iterator[Any]:

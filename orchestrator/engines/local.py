@@ -2,19 +2,25 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+import tempfile
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import cached_property
 from typing import Any
 
 import joblib
+import numpy as np
+import pyarrow as pa
 from threadpoolctl import threadpool_limits
 
-from labelfleet.orchestrator.engines.base import Engine, threads_for
+from labelfleet.orchestrator import storage
+from labelfleet.orchestrator.engines.base import Calls, Engine, Task, threads_for
 from labelfleet.workers.errors import UserError
 from labelfleet.workers.runtime import has_cuda, run_task
 
 TASKS_ON_A_GPU = 2
+# Further arrays of one `keep` wait in temporary files, which are paged in as they are read.
+MOST_KEPT_BYTES = 2**30
 
 
 class LocalEngine(Engine):
@@ -30,13 +36,20 @@ class LocalEngine(Engine):
     def device(self) -> str:
         return "cuda" if self.gpus_per_task != 0 and has_cuda() else "cpu"
 
-    def map(
-        self, function: Callable[..., Any], calls: Iterable[tuple[Any, ...]], count: int, gpu: bool
-    ) -> Iterator[tuple[int, Any]]:
-        device = self.device if gpu else "cpu"
-        slots = self.cores
-        if device != "cpu":
-            slots = int(1 / self.gpus_per_task) if self.gpus_per_task else TASKS_ON_A_GPU
+    def slots(self, gpu: bool) -> int:
+        if not gpu or self.device == "cpu":
+            return self.cores
+        return int(1 / self.gpus_per_task) if self.gpus_per_task else TASKS_ON_A_GPU
+
+    def keep(self, function: Task, calls: Calls, count: int, gpu: bool) -> Iterator[Any]:
+        held = 0
+        for result in self.map_in_order(function, calls, count, gpu):
+            is_array = isinstance(result, np.ndarray) and result.dtype != object and result.size
+            held += result.nbytes if is_array else 0
+            yield _on_disk(result) if is_array and held > MOST_KEPT_BYTES else result
+
+    def map(self, function: Task, calls: Calls, count: int, gpu: bool) -> Iterator[tuple[int, Any]]:
+        device, slots = self.device if gpu else "cpu", self.slots(gpu)
         threads = threads_for(min(count, slots), self.cores)
         waiting = enumerate(calls)
         running: dict[Future[Any], int] = {}
@@ -56,3 +69,17 @@ class LocalEngine(Engine):
             pool.shutdown(wait=False, cancel_futures=True)
             if torch:
                 torch.set_num_threads(threads_before)
+
+
+def _on_disk(array: np.ndarray) -> np.ndarray:
+    with tempfile.NamedTemporaryFile() as file:
+        try:
+            file.write(np.ascontiguousarray(array).data)
+            file.flush()
+        except OSError as error:
+            raise storage.no_space(
+                f"features to {tempfile.gettempdir()} (TMPDIR)", error
+            ) from error
+        # Unlike NumPy's, Arrow's mapping holds no file descriptor, of which a process has few.
+        with pa.memory_map(file.name) as mapped:
+            return np.frombuffer(mapped.read_buffer(), array.dtype).reshape(array.shape)

@@ -34,7 +34,7 @@ class Engines(ExitStack):
         return self._ray
 
     def _start_ray(self) -> Engine:
-        if not self._connected and self._address in (None, "", "local"):
+        if embedded := not self._connected and self._address in (None, "", "local"):
             from labelfleet.orchestrator.engines.embedded import embedded_ray
 
             self.enter_context(embedded_ray())
@@ -42,7 +42,7 @@ class Engines(ExitStack):
             self.enter_context(_attached(str(self._address)))
         from labelfleet.orchestrator.engines.on_ray import RayEngine
 
-        return RayEngine(self.resources.gpus_per_task)
+        return RayEngine(self.resources.gpus_per_task, embedded)
 
 
 @contextmanager
@@ -50,6 +50,7 @@ def _attached(address: str) -> Iterator[None]:
     if address.startswith(("http://", "https://")):
         raise UserError(f"{address} is a dashboard's address; give the head's HOST:PORT.")
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")  # or it uploads this whole folder
+    os.environ.setdefault("RAY_task_oom_retries", "2")  # the default is to retry for ever
     import ray
 
     from labelfleet.orchestrator.engines.driver import own_stdout_and_sigterm

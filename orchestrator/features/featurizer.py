@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 from labelfleet.orchestrator.config.recipe import ImageFeatures
 from labelfleet.orchestrator.data.dataset import Dataset, Images
 from labelfleet.orchestrator.engines.base import Engine
+from labelfleet.orchestrator.features.cache import Cache
 from labelfleet.orchestrator.features.tables.encoder import TableEncoder
-from labelfleet.workers.features import Features, stack
+from labelfleet.orchestrator.features.tables.encoding import encode
+from labelfleet.workers.features import Features
 
 if TYPE_CHECKING:
     from labelfleet.orchestrator.features.images.backbones import Backbones
@@ -22,7 +24,9 @@ class Featurizer:
     backbones: "Backbones | None"
 
     @classmethod
-    def load(cls, encoder: TableEncoder | None, images: ImageFeatures, cache: str) -> "Featurizer":
+    def load(
+        cls, encoder: TableEncoder | None, images: ImageFeatures, cache: Cache
+    ) -> "Featurizer":
         if encoder is not None:
             return cls(encoder, None)
         # Only images need torch and timm, which take seconds to import.
@@ -44,5 +48,10 @@ class Featurizer:
         if self.backbones is not None:
             return self.backbones.featurize(Images.of(files), blocks, engine)
         assert self.encoder is not None
-        table = stack([self.encoder.transform(file.table) for file in files])
-        return [Features.of(table)] * len(blocks)
+        tables = [file.table for file in files]
+        return [encode(self.encoder, tables, engine)] * len(blocks)
+
+    def fill_cache(self, files: Sequence[Dataset], block: int, engine: Engine) -> None:
+        """Compute what `featurize` would, in one stream, for rows that are then taken in parts."""
+        if self.backbones is not None:
+            self.backbones.compute(Images.of(files), [block], engine)

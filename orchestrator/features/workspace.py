@@ -1,18 +1,8 @@
 """Where a workflow computes, and where it keeps features."""
 
-import os
-
-import platformdirs
-
-from labelfleet.orchestrator import storage
 from labelfleet.orchestrator.engines.resources import Resources
 from labelfleet.orchestrator.engines.selection import Engines
-
-
-def cache_folder(chosen: storage.Location | None = None) -> str:
-    default = os.environ.get("LABELFLEET_CACHE") or platformdirs.user_cache_dir("labelfleet")
-    storage.check_lasting(chosen or default)
-    return storage.absolute(chosen or default)
+from labelfleet.orchestrator.features.cache import Cache
 
 
 class Workspace(Engines):
@@ -20,4 +10,4 @@ class Workspace(Engines):
 
     def __init__(self, resources: Resources) -> None:
         super().__init__(resources)
-        self.cache = cache_folder(resources.cache)
+        self.cache = self.enter_context(Cache(resources.cache))

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from labelfleet.orchestrator.config.recipe import Recipe
 from labelfleet.orchestrator.methods.plan import OUT_OF_FOLD_ROWS
@@ -55,7 +54,7 @@ def _forests(
     """Sizes come from the data's shape, never from a clock, so that a run can be repeated."""
     rows, width = len(features), features.row_shape[0]
     splitting = 1.3e-8 * rows * math.log2(rows + 1) * math.sqrt(width) * (1 + classes / 60)
-    splitting *= 2 if sparse.issparse(features.shard(0)) else 1
+    splitting *= 2 if features.is_sparse else 1
     fits = 1 + min(5, max(1, 5 * OUT_OF_FOLD_ROWS / rows))
     forests = {}
     for kind, (most, cost) in FORESTS.items():

@@ -1,21 +1,20 @@
 """A model's metrics against a file's answers, which may hold labels that the model lacks."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from labelfleet.orchestrator.config.recipe import Recipe
 from labelfleet.orchestrator.data.alignment import align_targets
 from labelfleet.orchestrator.pipeline.fitted import Fitted
+from labelfleet.orchestrator.pipeline.inference import Scores
 from labelfleet.orchestrator.scoring.counts import known_targets
-from labelfleet.orchestrator.scoring.decisions import tune_rule
-from labelfleet.orchestrator.scoring.metrics import Block, Evaluation, evaluate
+from labelfleet.orchestrator.scoring.decisions import Rule, tune_rule
+from labelfleet.orchestrator.scoring.metrics import Block, Evaluation, evaluate_in_parts
 from labelfleet.workers.errors import UserError
 from labelfleet.workers.targets import Schema, Targets
-
-# Scores of up to so many cells are kept for the second pass of the metrics, not computed again.
-KEPT_CELLS = 2**27
 
 
 def in_scope(targets: Targets, schema: Schema, recipe: Recipe) -> Targets:
@@ -30,30 +29,54 @@ def in_scope(targets: Targets, schema: Schema, recipe: Recipe) -> Targets:
 
 def assess(
     fitted: Fitted,
-    scores: Callable[[], Iterable[np.ndarray]],
+    scores: Scores | Callable[[], Iterable[np.ndarray]],
     targets: Targets,
     top_k: int | None = None,
 ) -> Evaluation:
     """`targets` come from `in_scope`. What the model cannot predict counts as missed."""
-    own, schema = fitted.schema, targets.schema
-    places = schema.offsets[own.owners] + np.arange(own.n_outputs) - own.offsets[own.owners]
-    kept = list(scores()) if len(targets) * own.n_outputs <= KEPT_CELLS else None
+    decisions = _Decisions(fitted.rule, fitted.schema, top_k)
+    if isinstance(scores, Scores):
+        scores.keep()
 
-    def widened(values: np.ndarray) -> np.ndarray:
-        if len(places) == schema.n_outputs:
+    def over_rows(function: Callable[[Iterable[Block]], Any]) -> Iterable[Any]:
+        if isinstance(scores, Scores):
+            return scores.map(decisions.apply, lambda span: (targets.take(span), function))
+        return [decisions.apply(scores(), targets, function)]
+
+    counts = decisions.widened(fitted.counts, targets.schema)
+    return evaluate_in_parts(over_rows, targets.schema, counts, fitted.training_rows)
+
+
+@dataclass(frozen=True)
+class _Decisions:
+    """The small part of a model that a task needs to compare scores with the truth."""
+
+    rule: Rule
+    schema: Schema
+    top_k: int | None
+
+    def widened(self, values: np.ndarray, schema: Schema) -> np.ndarray:
+        """With zeros for the outputs of `schema` that the model lacks."""
+        own = self.schema
+        if own.n_outputs == schema.n_outputs:
             return values
+        places = schema.offsets[own.owners] + np.arange(own.n_outputs) - own.offsets[own.owners]
         wide = np.zeros((*values.shape[:-1], schema.n_outputs), values.dtype)
         wide[..., places] = values
         return wide
 
-    def blocks() -> Iterator[Block]:
-        start = 0
-        for block in kept or scores():
-            truth = targets.take(slice(start, start + len(block)))
-            yield widened(block), widened(fitted.decide(block, top_k)), truth
-            start += len(block)
+    def apply(
+        self, scores: Iterable[np.ndarray], targets: Targets, function: Callable[..., Any]
+    ) -> Any:
+        def blocks() -> Iterator[Block]:
+            start, schema = 0, targets.schema
+            for block in scores:
+                given = self.rule.decide(block, self.schema, self.top_k)
+                truth = targets.take(slice(start, start + len(block)))
+                yield self.widened(block, schema), self.widened(given, schema), truth
+                start += len(block)
 
-    return evaluate(blocks, widened(fitted.counts), fitted.training_rows)
+        return function(blocks())
 
 
 def validation_figures(
@@ -65,12 +88,14 @@ def validation_figures(
         return None
     reported = targets.take(held.rows[held.reported])
     model = assess(fitted, lambda: [held.scores[held.reported]], reported)
-    # A slight slope, so that a threshold can part equally common labels.
+    # Small differences let a threshold separate equally common labels.
     shares = (fitted.counts + np.linspace(0.5, 0, len(fitted.counts))) / (fitted.training_rows + 1)
 
     def constant(rows: int) -> np.ndarray:
         return np.tile(shares.astype(np.float32), (rows, 1))
 
     tuning = targets.take(held.rows[~held.reported]).select(np.arange(len(fitted.schema.names)))
-    rule = tune_rule(constant(len(tuning)), tuning, metric)
+    rule = (
+        tune_rule(constant(len(tuning)), tuning, metric) if fitted.rule.threshold else fitted.rule
+    )
     return model, assess(replace(fitted, rule=rule), lambda: [constant(len(reported))], reported)

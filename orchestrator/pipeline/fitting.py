@@ -58,7 +58,7 @@ def fit_model(
     rows = rows or RowConstraints(np.arange(len(targets)))
     split = rows if isinstance(rows, Split) else choose_split(recipes, targets, rows)
     validate = isinstance(rows, Split) or rows.validate
-    name = fingerprint(features, targets, split) if store else ""
+    name = fingerprint(features.name or features, targets, split) if store else ""
     data = TrainingData(engine.share_features(features), targets, split)
     handle = engine.share(data)
 
@@ -96,7 +96,7 @@ def fit_model(
         if weight:
             members = [replace(member, weight=1 - weight), replace(neural, weight=weight)]
             scores = (1 - weight) * scores + weight * neural_scores
-    rule = tuning.rule(scores) if validate and tuning.has_rows else Rule(recipe.threshold or 0.5)
+    rule = tuning.rule(scores) if validate else Rule(recipe.threshold or 0.5)
     held_out = HeldOut(np.flatnonzero(split.scored), scores, split.reported[split.scored])
     kept = held_out if split.reported.any() else None
     return Fitted(targets.schema, members, rule, tuning.counts, tuning.rows, kept, tried)
@@ -133,11 +133,17 @@ class Tuning:
         self.mask = split.tuning[split.scored]
         self.targets = targets.take(np.flatnonzero(split.tuning))
         self.has_rows = bool(self.mask.any())
+        # Where no row has several tags, they are classes, and a prediction has one at most too.
+        tags = np.diff(targets.positives.indptr)
+        self.single = targets.schema.is_tags and tags.max() == 1 and not targets.unknown.nnz
+        if self.single and tags.min() == 1 and "threshold" not in recipe.given:
+            self.threshold = 0.0
 
     def rule(self, scores: np.ndarray) -> Rule:
-        if self.threshold is not None:
-            return Rule(self.threshold)
-        return tune_rule(scores[self.mask], self.targets, self.metric)
+        rule = Rule(0.5 if self.threshold is None else self.threshold)
+        if self.threshold is None and self.has_rows:
+            rule = tune_rule(scores[self.mask], self.targets, self.metric)
+        return replace(rule, single=bool(self.single))
 
     def measure(self, scores: np.ndarray) -> float:
         own = scores[self.mask]

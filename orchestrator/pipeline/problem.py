@@ -19,6 +19,7 @@ from labelfleet.orchestrator.data.options import DataOptions
 from labelfleet.orchestrator.data.reading import read_dataset
 from labelfleet.orchestrator.features.images.scan import usable_rows
 from labelfleet.orchestrator.features.tables.encoder import TableEncoder
+from labelfleet.orchestrator.features.tables.encoding import fit_encoder, row_digests
 from labelfleet.orchestrator.features.workspace import Workspace
 from labelfleet.orchestrator.methods.partitions import choose_labels
 from labelfleet.orchestrator.methods.table import method_of
@@ -30,7 +31,6 @@ from labelfleet.orchestrator.pipeline.splitting import (
 )
 from labelfleet.orchestrator.scoring.counts import known_targets
 from labelfleet.workers.errors import UserError
-from labelfleet.workers.features import stack
 from labelfleet.workers.targets import Targets
 
 log = logging.getLogger(__name__)
@@ -93,32 +93,34 @@ def read_problem(
     skip_bad_images: bool = False,
 ) -> Problem:
     """`sources` are DATA and, unless it is missing or None, --valid."""
-    data = read_dataset(sources[0], columns)
+    data = read_dataset(sources[0], columns, on_disk=True)
     _check_learnable(data)
     is_tags = _targets(data).schema.is_tags
     check_keys_for_data(recipe, has_images=data.images is not None, is_tags=is_tags)
     files, usable, skipped = [data], [], []
     if len(sources) > 1 and sources[1] is not None:
-        files.append(read_dataset(sources[1], DataOptions(images=columns.images), data.layout))
+        own = DataOptions(images=columns.images)
+        files.append(read_dataset(sources[1], own, data.layout, on_disk=True))
     for file in files:
         kept, rows = usable_rows(file, workspace, skip_bad_images)
         usable.append(kept)
         skipped += [file.ids[row] for row in np.setdiff1d(np.arange(len(file)), rows)]
-    problem = assemble(usable)
+    problem = assemble(usable, workspace)
     constraints = replace(problem.rows, seen_by_backbone=rows_seen_by_backbone(problem, recipe))
     pa.default_memory_pool().release_unused()
     return replace(problem, data=data, skipped=skipped, rows=constraints)
 
 
-def assemble(files: list[Dataset]) -> Problem:
+def assemble(files: list[Dataset], workspace: Workspace) -> Problem:
     """From training rows and, if there is a second file, validation rows."""
     if len(files) > 1:
         files = [files[0].take(_apart(*files)), files[1]]
     first, size = files[0], sum(map(len, files))
-    encoder = None if first.table is None else TableEncoder.fit(first.table)
+    encoder = None if first.table is None else fit_encoder(first.table, workspace)
     copies: Any = Images.of(files).digests
     if encoder is not None:
-        copies = repeated_rows(stack([encoder.transform(file.table) for file in files]))
+        digests = [row_digests(encoder, file.table, workspace) for file in files]
+        copies = repeated_rows(np.concatenate(digests))
     parts = [file.groups for file in files if file.groups is not None]
     named = np.concatenate(parts) if len(parts) == len(files) else None
     valid = np.arange(size) >= len(first) if len(files) > 1 else None

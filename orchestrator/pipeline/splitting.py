@@ -1,6 +1,5 @@
 """Seeded, stratified validation splits that keep groups and identical rows on one side."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -8,7 +7,6 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from labelfleet.workers.features import Matrix
 from labelfleet.workers.targets import Targets
 from labelfleet.workers.units import Split
 
@@ -43,15 +41,10 @@ def join_groups(rows: int, *keys: Sequence[object] | np.ndarray | None) -> np.nd
     return np.asarray(connected_components(graph, directed=False)[1], np.int64)
 
 
-def repeated_rows(table: Matrix) -> list[bytes] | None:
-    """A key that copies of a row share; None where features are so coarse that rows must repeat."""
-    if isinstance(table, np.ndarray):
-        contents = (row.tobytes() for row in table)
-    else:
-        spans = map(slice, table.indptr[:-1], table.indptr[1:])
-        contents = (table.indices[span].tobytes() + table.data[span].tobytes() for span in spans)
-    keys = [hashlib.blake2b(content, digest_size=12).digest() for content in contents]
-    return keys if len(set(keys)) >= max(2 * FEWEST_GROUPS, len(keys) / 10) else None
+def repeated_rows(digests: np.ndarray) -> np.ndarray | None:
+    """The rows' digests as a key of groups; None where features are so coarse that rows repeat."""
+    distinct = len(np.unique(digests))
+    return digests if distinct >= max(2 * FEWEST_GROUPS, len(digests) / 10) else None
 
 
 def stratified_places(targets: Targets, groups: np.ndarray, seed: int) -> np.ndarray:

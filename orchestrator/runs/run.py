@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from labelfleet.orchestrator.config.recipe import Recipe
+from labelfleet.orchestrator.features.cache import Cache
 from labelfleet.orchestrator.features.featurizer import Featurizer
 from labelfleet.orchestrator.features.tables.encoder import TableEncoder
 from labelfleet.orchestrator.pipeline.fitted import Fitted
@@ -43,7 +44,7 @@ class StoredRun:
         figure = f", {metric} {self.metrics[metric]:.3f}" if self.metrics else ""
         return f"<Run {self.folder}: {len(self.labels):,} {noun}{figure}>"
 
-    def featurizer(self, cache: str | None) -> Featurizer:
+    def featurizer(self, cache: Cache) -> Featurizer:
         if not self.backbones:
             return Featurizer(self.encoder, None)
         from labelfleet.orchestrator.features.images.backbones import Backbones

@@ -37,6 +37,7 @@ class Rule:
     relative: float = 0.0
     curve: dict[str, list[float]] = field(default_factory=dict)  # the metric at each threshold
     factors: list[float] = field(default_factory=list)  # each difficulty ** boost, if boosted
+    single: bool = False  # a row gets only its best tag; with a threshold of 0, it always does
 
     def decide(self, scores: np.ndarray, schema: Schema, k: int | None = None) -> np.ndarray:
         """(rows, outputs) bool. `k` takes each row's best k instead."""
@@ -49,7 +50,11 @@ class Rule:
         if not schema.is_tags:
             return class_argmax(boosted, schema)
         best = np.maximum(boosted.max(1, keepdims=True), TINY)
-        return np.asarray(boosted > self.threshold * best**self.relative)
+        passing = np.asarray(boosted > self.threshold * best**self.relative)
+        if not self.single:
+            return passing
+        is_best = np.arange(scores.shape[1]) == boosted.argmax(1)[:, None]
+        return is_best & passing if self.threshold else is_best
 
     def boosted(self, scores: np.ndarray) -> np.ndarray:
         return scores * np.array(self.factors, np.float32) if self.factors else scores

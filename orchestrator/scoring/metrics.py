@@ -1,7 +1,9 @@
 """All the metrics of a set of rows, from scores that stream in blocks."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ import numpy as np
 from labelfleet.orchestrator.scoring import ranking
 from labelfleet.orchestrator.scoring.counts import DECISION_METRICS, Counts, ratio
 from labelfleet.workers.propensity import propensities
-from labelfleet.workers.targets import Targets
+from labelfleet.workers.targets import Schema, Targets
 
 # Scores, decisions and truth of consecutive rows.
 Block = tuple[np.ndarray, np.ndarray, Targets]
@@ -41,17 +43,46 @@ class Evaluation:
 def evaluate(
     blocks: Callable[[], Iterable[Block]], training_counts: np.ndarray, training_rows: int
 ) -> Evaluation:
-    """`blocks` is called twice. The training counts give the propensities of psp_at_5."""
+    """`blocks` is called for each pass. The training counts give the propensities of psp_at_5."""
+    schema = next(iter(blocks()))[2].schema
+    return evaluate_in_parts(
+        lambda reduce: [reduce(blocks())], schema, training_counts, training_rows
+    )
+
+
+def _first_pass(blocks: Iterable[Block], propensity: np.ndarray) -> list[tuple[Any, ...]]:
+    return [
+        (
+            Counts.of(decisions, targets),
+            ranking.row_rankings(scores, targets, propensity),
+            ranking.positive_keys(scores, targets),
+        )
+        for scores, decisions, targets in blocks
+    ]
+
+
+def _second_pass(blocks: Iterable[Block], edges: np.ndarray) -> np.ndarray:
+    return sum(
+        (ranking.cells_below(edges, scores, targets) for scores, _, targets in blocks), 0 * edges
+    )
+
+
+def evaluate_in_parts(
+    over_rows: Callable[[Callable[[Iterable[Block]], Any]], Iterable[Any]],
+    schema: Schema,
+    training_counts: np.ndarray,
+    training_rows: int,
+) -> Evaluation:
+    """`over_rows` applies a function to the blocks of each part of the rows, perhaps in tasks."""
     propensity = propensities(training_counts, training_rows, 0.55, 1.5)
-    counted, ranked, positives = [], [], []
-    for scores, decisions, targets in blocks():
-        counted.append(Counts.of(decisions, targets))
-        ranked.append(ranking.row_rankings(scores, targets, propensity))
-        positives.append(ranking.positive_keys(scores, targets))
-    schema, counts = targets.schema, Counts.join(counted)
+    parts = over_rows(partial(_first_pass, propensity=propensity))
+    counted, ranked, positives = zip(*itertools.chain.from_iterable(parts), strict=True)
+    counts = Counts.join(counted)
     by_row = {name: np.concatenate([block[name] for block in ranked]) for name in ranked[0]}
     auroc, precision = ranking.label_rankings(
-        np.concatenate(positives), ((block[0], block[2]) for block in blocks()), schema.n_outputs
+        np.concatenate(positives),
+        lambda edges: sum(over_rows(partial(_second_pass, edges=edges)), 0 * edges),
+        schema.n_outputs,
     )
     metrics = {name: measure(counts) for name, measure in DECISION_METRICS.items()}
     metrics |= {"auroc": _mean(auroc, 0.5), "map": _mean(precision, 0)}

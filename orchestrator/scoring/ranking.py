@@ -1,6 +1,6 @@
 """Metrics of the order of scores: along a row (precision at k) and down a label (AUROC, mAP)."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 
 import numpy as np
 
@@ -52,26 +52,20 @@ def _keys(scores: np.ndarray, outputs: np.ndarray) -> np.ndarray:
 
 
 def label_rankings(
-    positives: np.ndarray, blocks: Iterable[tuple[np.ndarray, Targets]], n_outputs: int
+    positives: np.ndarray, count_below: Callable[[np.ndarray], np.ndarray], n_outputs: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """(outputs,) exact AUROC and average precision, NaN where undefined.
 
     With the `positive_keys` of all rows known, a second pass need only count the cells between
-    them, so no label's scores are ever held whole.
+    them, so no label's scores are ever held whole. `count_below` sums `cells_below` over all rows.
     """
     keys, repeats = np.unique(positives, return_counts=True)
     owner = keys >> 32
     edges = np.unique(np.concatenate([keys, keys + 1, np.arange(n_outputs + 1) << 32]))
-    cells_below = np.zeros(len(edges), np.int64)
-    for scores, targets in blocks:
-        cells = _keys(
-            np.sort(_blanks_last(scores, targets).T, axis=1), np.arange(n_outputs)[:, None]
-        )
-        known = cells[(cells & 0xFFFFFFFF) != _BLANK] if targets.unknown.nnz else cells.ravel()
-        cells_below += np.searchsorted(known, edges)
+    counted = count_below(edges)
 
     def below(key: np.ndarray) -> np.ndarray:
-        return cells_below[np.searchsorted(edges, key)]
+        return counted[np.searchsorted(edges, key)]
 
     true = np.bincount(owner, repeats, n_outputs)
     false = np.diff(below(np.arange(n_outputs + 1) << 32)) - true
@@ -81,6 +75,14 @@ def label_rankings(
     wins = np.bincount(owner, repeats * mean_rank, n_outputs) - true * (true + 1) / 2
     average_precision = ratio(np.bincount(owner, repeats * precision, n_outputs), true, np.nan)
     return ratio(wins, true * false, np.nan), average_precision
+
+
+def cells_below(edges: np.ndarray, scores: np.ndarray, targets: Targets) -> np.ndarray:
+    """How many known cells have a key below each of the sorted `edges`."""
+    outputs = np.arange(scores.shape[1])[:, None]
+    cells = _keys(np.sort(_blanks_last(scores, targets).T, axis=1), outputs)
+    known = cells[(cells & 0xFFFFFFFF) != _BLANK] if targets.unknown.nnz else cells.ravel()
+    return np.searchsorted(known, edges)
 
 
 _BLANK = np.float32(np.inf).view(np.int32)

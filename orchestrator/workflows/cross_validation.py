@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from labelfleet.orchestrator.engines.resources import Resources
 from labelfleet.orchestrator.features.workspace import Workspace
 from labelfleet.orchestrator.pipeline.assessment import assess, in_scope
 from labelfleet.orchestrator.pipeline.fitting import fit_problem
-from labelfleet.orchestrator.pipeline.inference import stream_scores
+from labelfleet.orchestrator.pipeline.inference import Scores
 from labelfleet.orchestrator.pipeline.problem import Problem, assemble, read_problem
 from labelfleet.orchestrator.pipeline.splitting import stratified_places
 from labelfleet.orchestrator.workflows.options import RecipeOptions
@@ -47,7 +46,7 @@ def cross_validate(
         for number, turn in enumerate(turns, 1):
             log.info("Fold %d of %d.", number, len(turns))
             inside, outside = np.flatnonzero(fold != turn), np.flatnonzero(fold == turn)
-            part = assemble([rows.take(inside)])
+            part = assemble([rows.take(inside)], workspace)
             if seen is not None:
                 part = replace(part, rows=replace(part.rows, seen_by_backbone=seen[inside]))
             featurizer = replace(featurizer, encoder=part.encoder)
@@ -56,7 +55,7 @@ def cross_validate(
             )
             truth = in_scope(problem.targets.take(outside), fitted.schema, chosen)
             new = featurizer.featurize([rows.take(outside)], block, engine)
-            scores = partial(stream_scores, fitted, new, engine)
+            scores = Scores(fitted, new, engine)
             results.append(assess(fitted, scores, truth).metrics)
     table = {name: [result[name] for result in results] for name in results[0]}
     return {

@@ -55,3 +55,10 @@ class TrainOptions:
 class PredictOptions:
     top_k: int | None = described("Give each row its K best tags.", "K")
     skip_bad_images: bool = described(SKIP_BAD_IMAGES, default=False)
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    out: str | None = described(".csv, .parquet or .jsonl; default: stdout.", "FILE")
+    imageclef: bool = described("Write an ImageCLEF submission.", default=False)
+    label_names: str | None = described(LABEL_NAMES, "FILE")

@@ -49,3 +49,15 @@ def trapped(function, trap, *arguments, device):
 
 def linger(*, device):
     time.sleep(600)
+
+
+def trapped_at(model, trap, digests, weights, decoded, *, device):
+    return trapped(model, decoded[0] == digests and trap, weights, decoded, device=device)
+
+
+def large_with_node(value, *, device):
+    return np.full(2**18, value), ray.get_runtime_context().get_node_id()
+
+
+def summed(kept, *, device):
+    return int(kept[0].sum()), kept[1]

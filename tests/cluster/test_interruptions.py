@@ -50,7 +50,10 @@ class Command:
         """The exit code, and the number of tasks of each kind, or the error."""
         process = self.start(mischief, *arguments)
         process.join()
-        return process.exitcode, dict(map(json.loads, self.log.read_text().splitlines()))
+        notes = {}
+        for name, value in map(json.loads, self.log.read_text().splitlines()):
+            notes[name] = notes[name] + value if name in notes else value
+        return process.exitcode, notes
 
     def _run(self, mischief, arguments):
         os.environ["LOKY_MAX_CPU_COUNT"] = "1"  # the last digits follow the number of threads
@@ -63,7 +66,9 @@ class Command:
                 print(json.dumps(entry), file=file)
 
         def noting_map(engine, function, calls, count, gpu):
-            note(function.__name__, count)
+            name = {"load_and_apply": "extract"}.get(function.__name__, function.__name__)
+            if name not in ("scan_images", "load_rows", "gather_rows"):
+                note(name, count)
             return plain_map(engine, function, calls, count, gpu)
 
         LocalEngine.map = noting_map

@@ -5,6 +5,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import psutil
@@ -13,27 +14,30 @@ import ray
 from sklearn.metrics import roc_auc_score
 
 from labelfleet import train
-from labelfleet.orchestrator.engines import on_ray
+from labelfleet.orchestrator.engines import ray_tasks
 from labelfleet.orchestrator.engines.on_ray import RayEngine
 from labelfleet.orchestrator.engines.resources import Resources
 from labelfleet.orchestrator.engines.selection import Engines
 from labelfleet.orchestrator.features.images import backbones as featurizer
-from labelfleet.orchestrator.features.images.assembly import sharded
 from labelfleet.orchestrator.workflows import prediction
 from labelfleet.workers.errors import UserError
+from labelfleet.workers.runtime import has_cuda
 from tests.cluster.clusters import local_cluster
 from tests.cluster.conftest import wait_until
 from tests.cluster.tasks import (
     allocate,
     die,
+    large_with_node,
     linger,
     reserved,
     slow_first,
     stall_unless_alone,
+    summed,
     trapped,
+    trapped_at,
 )
 from tests.cluster.test_capacity import cluster_yaml_variable
-from tests.pipeline.made_up import as_tags, fit
+from tests.pipeline.made_up import as_tags, fit, sharded
 
 STORE_BYTES = 80 * 2**20
 
@@ -90,7 +94,7 @@ def test_a_request_that_no_node_can_meet_is_an_error(empty):
 
 def test_without_flags_tasks_wait_for_the_gpu_node_of_cluster_yaml(empty, monkeypatch, caplog):
     monkeypatch.setenv(*cluster_yaml_variable())
-    monkeypatch.setattr(on_ray, "SECONDS_BEFORE_NOTICE", 1)
+    monkeypatch.setattr(ray_tasks, "SECONDS_BEFORE_NOTICE", 1)
     with Engines(Resources()) as engines, ThreadPoolExecutor() as pool:
         engine = engines.engine()
         assert engine.device == "cuda"
@@ -100,6 +104,15 @@ def test_without_flags_tasks_wait_for_the_gpu_node_of_cluster_yaml(empty, monkey
         empty.add_node(num_cpus=8, num_gpus=1)
         assert results.result() == [{"CPU": 8, "GPU": 0.25}]
         assert list(engine.map_in_order(reserved, [()], 1, gpu=False)) == [{"CPU": 8}]
+
+
+def test_a_task_that_was_given_a_gpu_and_finds_none_fails(empty, monkeypatch):
+    monkeypatch.delenv(ray_tasks.SIMULATED_GPUS, raising=False)
+    if has_cuda():
+        pytest.skip("this machine has a GPU")
+    empty.add_node(num_gpus=1)
+    with pytest.raises(UserError, match=r"offers a GPU, but torch finds none.*Container Toolkit"):
+        list(RayEngine().map(reserved, [()], 1, gpu=True))
 
 
 def test_a_task_that_rays_memory_monitor_kills_is_not_retried_for_ever(empty, monkeypatch):
@@ -145,46 +158,74 @@ def test_results_do_not_pile_up_behind_a_slow_task(two_nodes):
     assert list(results) == list(range(1, 40))
 
 
+def strike(cluster, traps, work, tmp_path):
+    """Run `work`, and kill the worker or the node of each task that falls into a trap."""
+    with ThreadPoolExecutor() as pool:
+        result = pool.submit(work)
+        try:
+            for trap in traps:  # only the main thread can add nodes
+                wait_until(lambda t=trap: result.done() or (t.exists() and t.read_text()))
+                assert not result.done(), result.result()
+                pid, node = trap.read_text().split()
+                if trap.name.endswith("worker"):
+                    os.kill(int(pid), signal.SIGKILL)
+                else:
+                    remove(cluster, *(n for n in cluster.worker_nodes if n.node_id == node))
+                    add_plain_node(cluster)
+        finally:
+            (tmp_path / "pardon").touch()
+    return result.result()
+
+
+def set_traps(monkeypatch, traps):
+    """`traps` has a file for some (name of a task, number of its call)."""
+    for name in ("map", "keep"):
+
+        def trapping(self, function, calls, count, gpu, plain=getattr(RayEngine, name)):  # noqa: B008
+            armed = ((function, traps.get((function.__name__, i)), *c) for i, c in enumerate(calls))
+            return plain(self, trapped, armed, count, gpu)
+
+        monkeypatch.setattr(RayEngine, name, trapping)
+
+
 def test_lost_workers_and_nodes_change_no_prediction(
     two_nodes, pictures, tiny, tmp_path, monkeypatch, caplog
 ):
     monkeypatch.setitem(featurizer.SHARD_PIXELS, "cpu", 15 * 32**2)
-    monkeypatch.setattr(prediction, "ROWS_AT_A_TIME", 20)
+    monkeypatch.setattr(prediction, "ROWS_A_SLOT", 10)
     settings = tiny | {"head.kind": "dense", "head.epochs": 3, "clusters.count": 5}
 
-    def scores(name):
-        run = train(pictures, tmp_path / name, overrides=settings, cache=tmp_path / f"{name}-cache")
-        return run.predict_proba(pictures.parent / "test", cache=tmp_path / f"{name}-cache")
+    def scores(name, **places):
+        places["cache"] = tmp_path / f"{name}-cache"
+        run = train(pictures, tmp_path / name, overrides=settings, **places)
+        return run.predict_proba(pictures.parent / "test", **places)
 
-    calm, plain_map = scores("calm"), RayEngine.map
-    traps = {
-        (task, index): tmp_path / f"{task}-{fate}"
-        for task in ("extract", "fit_units")
-        for index, fate in ((2, "worker"), (3, "node"))
-    }
+    with monkeypatch.context() as one_thread:
+        one_thread.setenv("LOKY_MAX_CPU_COUNT", "1")
+        calm = scores("calm", engine="local")
+    streaming = tmp_path / "stream-node"
+    traps = {("fit_units", 2): tmp_path / "fit-worker", ("fit_units", 3): tmp_path / "fit-node"}
+    plain_stream = RayEngine.stream
 
-    def map_with_traps(self, function, calls, count, gpu):
-        armed = ((function, traps.get((function.__name__, i)), *c) for i, c in enumerate(calls))
-        return plain_map(self, trapped, armed, count, gpu)
+    def stream_with_trap(self, load, model, weights, items, gpu):
+        trapping = partial(trapped_at, model, streaming, items[len(items) // 2].digests)
+        return plain_stream(self, load, trapping, weights, items, gpu)
 
-    def strike():
-        for trap in traps.values():
-            pid, node = wait_until(lambda t=trap: t.exists() and t.read_text()).split()
-            if trap.name.endswith("worker"):
-                os.kill(int(pid), signal.SIGKILL)
-            else:
-                remove(two_nodes, *(n for n in two_nodes.worker_nodes if n.node_id == node))
-                add_plain_node(two_nodes)
-
-    monkeypatch.setattr(RayEngine, "map", map_with_traps)
-    with ThreadPoolExecutor() as pool:
-        disturbed = pool.submit(scores, "disturbed")
-        try:
-            strike()  # only the main thread can add nodes
-        finally:
-            (tmp_path / "pardon").touch()
+    monkeypatch.setattr(RayEngine, "stream", stream_with_trap)
+    set_traps(monkeypatch, traps)
+    disturbed = strike(two_nodes, [streaming, *traps.values()], lambda: scores("struck"), tmp_path)
     assert "A worker died" in caplog.text and "A node was lost" in caplog.text
-    np.testing.assert_array_equal(disturbed.result(), calm)
+    np.testing.assert_array_equal(disturbed, calm)
+
+
+def test_a_kept_result_is_made_again_when_its_node_is_lost(two_nodes):
+    engine = RayEngine()
+    handles = list(engine.keep(large_with_node, [(n,) for n in range(4)], 4, False))
+    first = [node for _, node in engine.map_in_order(summed, [(h,) for h in handles], 4, False)]
+    remove(two_nodes, *two_nodes.worker_nodes)
+    add_plain_node(two_nodes)
+    sums, nodes = zip(*engine.map_in_order(summed, [(h,) for h in handles], 4, False), strict=True)
+    assert sums == (0, 2**18, 2**19, 3 * 2**18) and not set(nodes) & set(first)
 
 
 def test_features_twice_the_size_of_every_object_store_train_the_papers_head(two_nodes):

@@ -80,7 +80,15 @@ def test_featurizing_halves_its_batch_until_it_fits_or_says_that_it_cannot(
     vgg = load_pretrained("vgg16", ImageFeatures(weights=vgg_weights, size=32))
     extractor = extraction.Extractor(vgg.name, vgg.digest, vgg.preprocessing, "float32")
     images = [(pictures.parent / f"test/{n}.png").read_bytes() for n in range(8)]
-    task = (extraction.extract, 1, "cpu", extractor, vgg.weights, images, [0])
+    task = (
+        extraction.extract,
+        1,
+        "cpu",
+        extractor,
+        vgg.weights,
+        [*map(vgg.preprocessing.pixels, images)],
+        [0],
+    )
     [roomy], backbone = run_task(*task), extraction._backbone(extractor, vgg.weights, "cpu")
 
     def cramped(inputs):

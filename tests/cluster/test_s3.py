@@ -8,7 +8,10 @@ import pytest
 
 from labelfleet import load, train
 from labelfleet.orchestrator import storage
+from labelfleet.orchestrator.engines.resources import Resources
 from labelfleet.orchestrator.features.images import scan as image_check
+from labelfleet.orchestrator.features.images import stamps
+from labelfleet.orchestrator.features.workspace import Workspace
 from labelfleet.orchestrator.storage import lease
 from labelfleet.orchestrator.storage.folders import exclusive
 from labelfleet.workers.errors import UserError
@@ -19,7 +22,7 @@ def test_a_run_on_s3_equals_one_on_disk_and_reuses_its_cache(
     bucket, pictures, tiny, tmp_path, caplog, monkeypatch
 ):
     monkeypatch.setattr(logging.getLogger("labelfleet"), "propagate", True)
-    monkeypatch.setattr(image_check, "SETTLED_OBJECT_SECONDS", -5)
+    monkeypatch.setattr(stamps, "SETTLED_OBJECT_SECONDS", -5)
     upload(pictures.parent / "test", f"{bucket}/my data/test")
     storage.write_bytes(f"{bucket}/my data/a.csv", (pictures.parent / "test.csv").read_bytes())
     near = train(pictures.parent / "test.csv", tmp_path / "run", overrides=tiny, engine="local")
@@ -28,7 +31,7 @@ def test_a_run_on_s3_equals_one_on_disk_and_reuses_its_cache(
     written = storage.list_files(f"{bucket}/run", recursive=True)
     assert list(written) == list(storage.list_files(tmp_path / "run", recursive=True))
 
-    monkeypatch.setattr(image_check, "_check", None)  # no image may be downloaded again
+    monkeypatch.setattr(image_check, "scan_images", None)  # no image may be downloaded again
     with caplog.at_level(logging.INFO, "labelfleet"):
         far = load(f"{bucket}/run").predict_proba(f"{bucket}/my data/test", **places)
     assert "0 images to compute, 30 cached" in caplog.text
@@ -36,11 +39,13 @@ def test_a_run_on_s3_equals_one_on_disk_and_reuses_its_cache(
 
 
 def test_a_replaced_object_is_read_again(bucket, pictures, tmp_path, monkeypatch):
-    monkeypatch.setattr(image_check, "SETTLED_OBJECT_SECONDS", -5)
+    monkeypatch.setattr(stamps, "SETTLED_OBJECT_SECONDS", -5)
     for name in ("0.png", "1.png"):
         content = (pictures.parent / "test" / name).read_bytes().ljust(20_000, b"\0")
         storage.write_bytes(f"{bucket}/a.png", content)
-        found = image_check.check_images([f"{bucket}/a.png", f"{bucket}/b.png"], str(tmp_path))
+        found = image_check.check_images(
+            [f"{bucket}/a.png", f"{bucket}/b.png"], Workspace(Resources())
+        )
         assert found.digests[0] == image_check.content_digest(content)
         assert found.problems == {1: "no such file"}
         time.sleep(1)  # S3's times are whole seconds

@@ -54,7 +54,9 @@ def test_the_network_learns_the_vectors_that_train_reads(name, random_weights, v
     start = load_pretrained(name, ImageFeatures(weights=file, size=48))
     images = [png(48, 32), png(32, 48), png(47, 32)]
     extractor = Extractor(start.name, start.digest, start.preprocessing, "float32")
-    expected = extract(extractor, start.weights, images, [0], device="cpu")[0].values
+    expected = extract(
+        extractor, start.weights, map(start.preprocessing.pixels, images), [0], device="cpu"
+    )[0].values
 
     network = Network(start.name, start.weights, start.preprocessing, "all", outputs=2)
     vectors = network.vectors(decode_shard(start.preprocessing, images, device="cpu"))

@@ -49,3 +49,8 @@ def write_rows(path, rows):
     with open(path, "w", newline="") as file:
         csv.writer(file).writerows([("image", "labels"), *rows])
     return path
+
+
+def sharded(values, shard_bytes=2**25):
+    shards = np.array_split(values, -(-values.nbytes // shard_bytes))
+    return Features(shards, tuple(map(len, shards)), values.shape[1:])

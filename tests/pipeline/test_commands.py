@@ -7,6 +7,7 @@ import pytest
 
 from labelfleet import load
 from tests.pipeline.made_up import rows_of
+from tests.pipeline.test_stored_runs import STORED
 
 
 def labelfleet(*arguments):
@@ -45,11 +46,12 @@ def test_train_evaluate_predict_and_cache(pictures, tiny, tmp_path):
         (["train", "{data}", "--out", "{out}", "--recipe", "bset"], "best, default"),
         (["train", "{data}", "--out", "{out}", "--engine", "spark"], "ray or local"),
         (["predict", "{out}", "{data}"], "not a finished run"),
-        (["predict", "{out}", "{data}", "--out", "{data}"], "also the input"),
+        (["predict", "{run}", "{data}", "--out", "{data}"], "also the input"),
     ],
 )
 def test_a_mistake_exits_2_with_one_line(arguments, message, pictures, tmp_path):
-    result = labelfleet(*(part.format(out=tmp_path / "run", data=pictures) for part in arguments))
+    places = {"out": tmp_path / "run", "data": pictures, "run": STORED / "chains"}
+    result = labelfleet(*(part.format(**places) for part in arguments))
     assert result.returncode == 2 and not (tmp_path / "run").exists()
     assert message in result.stderr and len(result.stderr.splitlines()) == 1
 

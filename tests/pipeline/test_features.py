@@ -1,6 +1,7 @@
 import io
 import os
 import shutil
+import tempfile
 import time
 
 import numpy as np
@@ -17,17 +18,23 @@ from labelfleet import ImageFeaturizer, UserError
 from labelfleet.orchestrator import storage
 from labelfleet.orchestrator.config.loading import load_recipe
 from labelfleet.orchestrator.engines.local import LocalEngine
+from labelfleet.orchestrator.engines.resources import Resources
+from labelfleet.orchestrator.features.cache import Cache
 from labelfleet.orchestrator.features.images.backbones import Backbones, Images
-from labelfleet.orchestrator.features.images.cache import clear_cache, describe_cache
 from labelfleet.orchestrator.features.images.scan import check_images
+from labelfleet.orchestrator.features.workspace import Workspace
 from labelfleet.workers.vision.preprocessing import Preprocessing
 
 
 def featurize(paths, overrides, cache=None, gpu_share=0):
-    recipe, cache = load_recipe("default", overrides), cache and str(cache)
-    images = Images(paths, check_images(paths, cache).digests)
-    featurizer = Backbones.load(recipe.features, cache)
-    [features] = featurizer.featurize(images, [recipe.channel_block], LocalEngine(gpu_share, 1))
+    recipe, engine = load_recipe("default", overrides), LocalEngine(gpu_share, 1)
+    with (
+        tempfile.TemporaryDirectory() as empty,
+        Workspace(Resources(cache=cache or empty)) as space,
+    ):
+        images = Images(paths, check_images(paths, space).digests)
+        backbones = Backbones.load(recipe.features, space.cache)
+        [features] = backbones.featurize(images, [recipe.channel_block], engine)
     return features.take(np.arange(len(paths))).astype(np.float32)
 
 
@@ -142,7 +149,7 @@ def test_a_later_run_reads_and_computes_only_what_is_new(photos, tiny, tmp_path,
     second = featurize(photos[::-1], tiny, tmp_path / "cache")
     assert {path for path in read if str(path).endswith(".png")} == {photos[3]}
     assert (second[:0:-1] == first).all()
-    assert [entry["images"] for entry in describe_cache(str(tmp_path / "cache"))] == [4]
+    assert [entry["images"] for entry in Cache(tmp_path / "cache").describe()] == [4]
 
 
 def test_an_image_replaced_under_its_old_name_size_and_time_is_computed_again(tiny, tmp_path):
@@ -161,8 +168,8 @@ def test_an_image_replaced_under_its_old_name_size_and_time_is_computed_again(ti
 def test_clearing_a_cache_spares_other_files(photos, tiny, tmp_path):
     featurize(photos, tiny, tmp_path)
     (tmp_path / "features" / "mine.npz").write_text("keep")
-    assert clear_cache(str(tmp_path)) > 0
-    assert describe_cache(str(tmp_path)) == []
+    assert Cache(tmp_path).clear() > 0
+    assert Cache(tmp_path).describe() == []
     assert (tmp_path / "features" / "mine.npz").exists() and all(map(os.path.exists, photos))
 
 

@@ -14,11 +14,13 @@ from torch import nn
 
 from labelfleet import UserError, load, train
 from labelfleet.orchestrator.config.recipe import ImageFeatures
+from labelfleet.orchestrator.engines.local import LocalEngine
 from labelfleet.orchestrator.features.images import backbones as featurizer
 from labelfleet.orchestrator.features.images import weights
 from labelfleet.orchestrator.features.images.backbones import Backbones
 from labelfleet.orchestrator.features.images.weights import load_pretrained
 from labelfleet.orchestrator.runs import backbones
+from labelfleet.workers.runtime import CpuFormats
 from labelfleet.workers.vision import vgg
 from labelfleet.workers.vision.canvas import Canvas
 from labelfleet.workers.vision.winograd import WinogradStage
@@ -138,7 +140,9 @@ def test_int8_is_chosen_only_where_it_is_quick_and_known_to_be_accurate(
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(abilities, True))
     backbone = load_pretrained("vgg16", ImageFeatures(weights=vgg_weights))
     backbone = replace(backbone, from_hub=from_hub)
-    chosen = Backbones([], "auto", None)._extractor(backbone, blocks, device)
+    engine = LocalEngine()
+    engine.device = device
+    chosen = Backbones([], "auto", None).extractor(backbone, blocks, engine)
     assert (chosen.precision == "int8") == integers
 
 
@@ -147,7 +151,7 @@ def test_a_run_gives_the_same_scores_on_a_cpu_that_prefers_another_precision(
     pictures, tiny, tmp_path, monkeypatch, trained_in_int8
 ):
     def on_cpu(with_vnni):
-        monkeypatch.setattr(featurizer, "integers_are_fastest", lambda device: with_vnni)
+        monkeypatch.setattr(LocalEngine, "cpu_formats", CpuFormats(False, with_vnni))
 
     def from_hub(name, settings):
         return replace(load_pretrained(name, settings), from_hub=True)

@@ -1,8 +1,7 @@
-"""The featurizing task: the bytes of a shard of images in, float16 features out."""
+"""The featurizing task: decoded pictures in, float16 features out."""
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,7 +18,6 @@ from labelfleet.workers.vision.preprocessing import Preprocessing
 # Part of the feature cache's key: raise it when the stored values change.
 FEATURE_VERSION = 1
 BATCH_PIXELS = {"cpu": 16 * 192 * 128, "cuda": 64 * 224 * 224}
-DECODING_THREADS = {"cpu": 1, "cuda": 8}
 BACKBONES_KEPT = 2
 
 
@@ -42,16 +40,17 @@ class Extracted:
 def extract(
     extractor: Extractor,
     weights: Mapping[str, np.ndarray],
-    images: Sequence[bytes],
+    pictures: Iterable[np.ndarray],
     blocks: Sequence[int],
     *,
     device: str,
 ) -> list[Extracted]:
     """For each of `blocks`: vectors for 0, or maps with the maximum of every so many channels."""
+    pictures = list(pictures)
     backbone, batch_pixels = _backbone(extractor, weights, device), BATCH_PIXELS[device]
     while True:
         try:
-            return _extract(extractor, backbone, images, blocks, batch_pixels, device)
+            return _extract(extractor, backbone, pictures, blocks, batch_pixels, device)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error) or batch_pixels == 1:
                 raise
@@ -64,7 +63,7 @@ def extract(
 def _extract(
     extractor: Extractor,
     backbone: Backbone,
-    images: Sequence[bytes],
+    pictures: Iterable[np.ndarray],
     blocks: Sequence[int],
     batch_pixels: int,
     device: str,
@@ -77,8 +76,8 @@ def _extract(
     order: list[int] = []
     vectors: list[Tensor]
     found: list[list[Tensor]] = [[] for _ in blocks]
-    with ThreadPoolExecutor(DECODING_THREADS[device]) as decoders, torch.inference_mode():
-        for rows, pixels in _batches(decoders.map(preprocessing.pixels, images), batch_pixels):
+    with torch.inference_mode():
+        for rows, pixels in _batches(pictures, batch_pixels):
             inputs = (torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2) - mean) / std
             if preprocessing.fit == "pad" and all(blocks):
                 vectors, maps = [], backbone.maps_on_black(inputs, -mean / std)

@@ -1,61 +1,72 @@
-"""Shards in any order, gathered into the rows of one data set."""
+"""From cache shards in any order to the rows of one data set, in tasks."""
 
-import os
-import tempfile
+import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from labelfleet.orchestrator import storage
-from labelfleet.orchestrator.features.images.cache import Shard
-from labelfleet.workers.features import Features, Parts
+from labelfleet.orchestrator.engines.base import Engine
+from labelfleet.orchestrator.features.images.shards import Manifest, Shard
+from labelfleet.orchestrator.storage.fingerprint import fingerprint
+from labelfleet.workers.features import Features
 
 SHARD_BYTES = 2**25
-# Larger feature sets wait in a temporary file, which the system pages in as it is read.
-LARGEST_IN_MEMORY = 2**30
+FILES_READ_AHEAD = 4
 
 
-class Assembly:
-    def __init__(self, digests: Sequence[str]) -> None:
-        self.size = len(digests)
-        self.missing: dict[str, list[int]] = {}
-        for row, digest in enumerate(digests):
-            self.missing.setdefault(digest, []).append(row)
-        self.values: np.ndarray = np.zeros(0, np.float16)
-        self.parts: tuple[int, ...] = ()
-
-    def add(self, shard: Shard) -> None:
-        if not self.values.size:
-            self.values, self.parts = _allocate((self.size, *shard.values.shape[1:])), shard.parts
-        for digest, values in zip(shard.digests, shard.values, strict=True):
-            for row in self.missing.pop(digest, ()):
-                self.values[row] = values
-
-
-def join(assemblies: Sequence[Assembly]) -> Features:
-    """The features of several backbones, side by side."""
-    values = assemblies[0].values
-    if len(assemblies) > 1:
-        values = _allocate((len(values), sum(one.values.shape[1] for one in assemblies)))
-        np.concatenate([one.values for one in assemblies], axis=1, out=values)
-    return sharded(values, tuple(one.parts for one in assemblies if one.parts))
+def assemble(manifests: Sequence[Manifest], digests: Sequence[str], engine: Engine) -> Features:
+    """The features of several backbones, side by side. The manifests must have every digest."""
+    loaded = [_load(manifest, digests, engine) for manifest in manifests]
+    features, places = loaded[0]
+    name = fingerprint([manifest.key for manifest in manifests], "".join(digests))
+    if len(loaded) == 1 and np.array_equal(places, np.arange(len(places))):
+        return replace(features, name=name)
+    row_shape = (*features.row_shape[:-1], sum(one.row_shape[-1] for one, _ in loaded))
+    spans = _spans(len(digests), row_shape)
+    calls = (([(one, places[span]) for one, places in loaded],) for span in spans)
+    shards = list(engine.keep(gather_rows, calls, len(spans), gpu=False))
+    sizes = tuple(span.stop - span.start for span in spans)
+    parts = tuple(own for one, _ in loaded for own in one.parts)
+    return Features(shards, sizes, row_shape, engine.fetch, parts, name=name)
 
 
-def sharded(values: np.ndarray, parts: Parts = ()) -> Features:
-    step = max(1, SHARD_BYTES // values[0].nbytes)
-    shards = [values[start : start + step] for start in range(0, len(values), step)]
-    return Features(shards, tuple(map(len, shards)), values.shape[1:], parts=parts)
+def _load(
+    manifest: Manifest, digests: Sequence[str], engine: Engine
+) -> tuple[Features, np.ndarray]:
+    """The rows grouped by shard, so that each file is read about once; and where each row went."""
+    shard, place = manifest.locate(digests)
+    used, first, inverse = np.unique(shard, return_index=True, return_inverse=True)
+    order = np.argsort(first[inverse], kind="stable")
+    locations = list(manifest.shards)
+    manifest.cache.used.update(files := [locations[number] for number in used])
+    sample = Shard.read(files[0])
+    spans = _spans(len(order), sample.values.shape[1:])
+
+    def pieces(rows: np.ndarray) -> list[tuple[str, np.ndarray]]:
+        runs = np.split(rows, np.flatnonzero(np.diff(shard[rows])) + 1)
+        return [(locations[shard[run[0]]], place[run]) for run in runs]
+
+    calls = ((pieces(order[span]),) for span in spans)
+    shards = list(engine.map_files(files, load_rows, calls, len(spans), keep=True))
+    sizes = tuple(span.stop - span.start for span in spans)
+    parts = (sample.parts,) if sample.parts else ()
+    return Features(shards, sizes, sample.values.shape[1:], engine.fetch, parts), np.argsort(order)
 
 
-def _allocate(shape: tuple[int, ...]) -> np.ndarray:
-    size = 2 * int(np.prod(shape))
-    if size <= LARGEST_IN_MEMORY:
-        return np.zeros(shape, np.float16)
-    with tempfile.TemporaryFile() as file:
-        if hasattr(os, "posix_fallocate"):  # a full disk is then an error here, not a later crash
-            try:
-                os.posix_fallocate(file.fileno(), 0, size)
-            except OSError as error:
-                place = f"{size / 1e9:.1f} GB of features to {tempfile.gettempdir()} (TMPDIR)"
-                raise storage.no_space(place, error) from error
-        return np.asarray(np.memmap(file, np.float16, "w+", shape=shape))
+def _spans(rows: int, row_shape: tuple[int, ...]) -> list[slice]:
+    """They follow from the shape alone, since a neural head's batches follow from them."""
+    step = max(1, SHARD_BYTES // (2 * int(np.prod(row_shape))))
+    return list(itertools.starmap(slice, itertools.pairwise([*range(0, rows, step), rows])))
+
+
+def load_rows(pieces: Sequence[tuple[str, np.ndarray]], *, device: str) -> np.ndarray:
+    def read(piece: tuple[str, np.ndarray]) -> np.ndarray:
+        return Shard.read(piece[0]).values[piece[1]]
+
+    return np.concatenate(list(storage.in_parallel(read, pieces, FILES_READ_AHEAD)))
+
+
+def gather_rows(sources: Sequence[tuple[Features, np.ndarray]], *, device: str) -> np.ndarray:
+    return np.concatenate([features.take(rows) for features, rows in sources], axis=-1)

@@ -16,6 +16,7 @@ from labelfleet.orchestrator.config.loading import load_recipe
 from labelfleet.orchestrator.config.recipe import Recipe
 from labelfleet.orchestrator.engines.resources import Resources
 from labelfleet.orchestrator.engines.selection import Engines
+from labelfleet.orchestrator.features.tables.encoding import matrix_digests
 from labelfleet.orchestrator.pipeline.fitting import fit_model
 from labelfleet.orchestrator.pipeline.splitting import RowConstraints, join_groups, repeated_rows
 from labelfleet.orchestrator.workflows.estimators.labels import Coding
@@ -51,7 +52,7 @@ class PipelineClassifier(MultiOutputMixin, ClassifierMixin, BaseEstimator):
         check_consistent_length(matrix, targets.positives, groups)
         recipe = self._recipe(coding)
         validate = self._always_validates or self.optimize is not None
-        copies = repeated_rows(matrix) if validate else None
+        copies = repeated_rows(matrix_digests(matrix)) if validate else None
         rows = RowConstraints(join_groups(len(targets), groups, copies), validate=validate)
         with Engines(Resources(self.engine, gpus_per_task=self.gpus_per_task)) as engines:
             features, engine = Features.of(matrix), engines.engine()

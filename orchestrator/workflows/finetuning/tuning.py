@@ -25,8 +25,7 @@ from labelfleet.orchestrator.features.images.backbone_folder import (
     SEEN_GROUPS,
     BackboneFolder,
 )
-from labelfleet.orchestrator.features.images.backbones import into_shards, read_checked
-from labelfleet.orchestrator.features.images.scan import sizes
+from labelfleet.orchestrator.features.images.batches import decode_images
 from labelfleet.orchestrator.features.images.weights import Pretrained, load_pretrained
 from labelfleet.orchestrator.features.workspace import Workspace
 from labelfleet.orchestrator.pipeline.fitting import Tuning
@@ -42,7 +41,6 @@ from labelfleet.workers.finetuning import assignment as messages
 from labelfleet.workers.finetuning.assignment import BEST, Assignment, Schedule, under
 from labelfleet.workers.finetuning.loop import fine_tune
 from labelfleet.workers.finetuning.network import Network
-from labelfleet.workers.finetuning.pictures import decode_shard
 from labelfleet.workers.finetuning.team import Team
 from labelfleet.workers.runtime import run_task
 from labelfleet.workers.units import Model, Split
@@ -166,19 +164,9 @@ def _assignment(
 def _decode(
     problem: Problem, rows: np.ndarray, preprocessing: Preprocessing, engine: Engine
 ) -> Features:
-    """Each shard goes to the object store as it arrives, so the driver never holds them all."""
     images = Images.of(problem.files)
-    paths = dict(zip(images.digests, images.paths, strict=True))
-    digests = [images.digests[row] for row in rows]
-    lots = list(into_shards(digests, sizes([paths[digest] for digest in digests]), SHARD_ROWS))
-    calls = ((preprocessing, read_checked(lot, paths)) for lot in lots)
-    shards: list[Any] = [None] * len(lots)
-    with progress.track("Decoding", len(rows)) as advance:
-        for index, pictures in engine.map(decode_shard, calls, len(lots), gpu=False):
-            shared = engine.share_features(Features.of(pictures))
-            shards[index] = shared.shards[0]
-            advance(len(pictures))
-    return Features(shards, tuple(map(len, lots)), (), shared.fetch)
+    chosen = Images([images.paths[row] for row in rows], [images.digests[row] for row in rows])
+    return decode_images(chosen, preprocessing, SHARD_ROWS, engine)
 
 
 def _run(

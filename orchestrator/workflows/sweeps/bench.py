@@ -8,6 +8,7 @@ import numpy as np
 from labelfleet.orchestrator.config.recipe import ImageFeatures, Recipe
 from labelfleet.orchestrator.data.dataset import Dataset
 from labelfleet.orchestrator.engines.base import Engine
+from labelfleet.orchestrator.features.cache import Cache
 from labelfleet.orchestrator.features.featurizer import Featurizer
 from labelfleet.orchestrator.pipeline.fitting import choose_split
 from labelfleet.orchestrator.pipeline.problem import Problem, rows_seen_by_backbone
@@ -65,7 +66,7 @@ def common_split(problem: Problem, recipes: Sequence[Recipe]) -> Split:
 class Sources:
     """The features that some recipes read, before they are computed."""
 
-    def __init__(self, problem: Problem, recipes: Sequence[Recipe], cache: str) -> None:
+    def __init__(self, problem: Problem, recipes: Sequence[Recipe], cache: Cache) -> None:
         self.problem = problem
         self.blocks = {reading(recipe): recipe.channel_block for recipe in recipes}
         self.featurizers = {

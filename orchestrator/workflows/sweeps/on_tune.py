@@ -22,10 +22,9 @@ from ray.tune.search import Searcher
 from labelfleet.orchestrator.engines.capacity import Amount
 from labelfleet.orchestrator.engines.local import LocalEngine
 from labelfleet.orchestrator.engines.on_ray import (
-    SECONDS_BETWEEN_LOOKS,
     RayEngine,
-    current_capacity,
 )
+from labelfleet.orchestrator.engines.ray_tasks import SECONDS_BETWEEN_LOOKS, current_capacity
 from labelfleet.orchestrator.workflows.sweeps.attempts import Outcome, attempts
 from labelfleet.orchestrator.workflows.sweeps.bench import Bench
 from labelfleet.orchestrator.workflows.sweeps.study import Study

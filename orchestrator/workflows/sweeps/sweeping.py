@@ -11,6 +11,7 @@ from labelfleet.orchestrator.config.recipe import Recipe
 from labelfleet.orchestrator.data.options import DataOptions
 from labelfleet.orchestrator.engines.base import Engine
 from labelfleet.orchestrator.engines.resources import Resources
+from labelfleet.orchestrator.features.tables.encoding import tables_name
 from labelfleet.orchestrator.features.workspace import Workspace
 from labelfleet.orchestrator.methods.table import method_of
 from labelfleet.orchestrator.pipeline.fitting import fit_problem
@@ -94,7 +95,7 @@ def _study_name(plan: Search, budget: SearchOptions, sources: Sources, split: Sp
     weights = {one.digest for found in loaded for one in found.backbones}
     recipes = [one.model_dump() for one in plan.probes]
     settings = (recipes, list(plan.space.axes.items()), plan.kind, budget.early_stopping)
-    tables = problem.encoder and [problem.encoder.transform(file.table) for file in problem.files]
+    tables = problem.encoder and tables_name(problem.encoder, [f.table for f in problem.files])
     rows = (problem.images and problem.images.digests, tables, problem.targets, split)
     return fingerprint(settings, rows, sorted(weights))
 
