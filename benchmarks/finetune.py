@@ -27,10 +27,9 @@ from labelfleet.orchestrator.data.options import DataOptions
 from labelfleet.orchestrator.data.reading import read_dataset
 from labelfleet.orchestrator.features.images.weights import load_pretrained
 from labelfleet.workers.features import Features
-from labelfleet.workers.finetuning.assignment import Assignment, Schedule
+from labelfleet.workers.finetuning.job import FinetuneJob, Schedule
 from labelfleet.workers.finetuning.loop import Trainer
-from labelfleet.workers.finetuning.pictures import decode_shard
-from labelfleet.workers.finetuning.team import Team
+from labelfleet.workers.finetuning.process_group import ProcessGroup
 from labelfleet.workers.targets import UNKNOWN, Targets
 
 BACKBONE = "resnet18.a1_in1k"
@@ -40,7 +39,7 @@ RESAMPLES = 1000
 
 
 def plain_epoch(
-    paths: list[str], targets: Targets, watched: np.ndarray, size: int, learning: set[str]
+    paths: list[str], targets: Targets, valid: np.ndarray, size: int, learning: set[str]
 ) -> Callable[[], None]:
     """The usual loop: decode and augment each image when it is drawn, and train in float32."""
     model = timm.create_model(BACKBONE, pretrained=True, num_classes=targets.schema.n_outputs)
@@ -60,13 +59,13 @@ def plain_epoch(
 
     def epoch() -> None:
         model.train()
-        for rows in np.random.permutation(np.flatnonzero(~watched)).reshape(-1, BATCH):
+        for rows in np.random.permutation(np.flatnonzero(~valid)).reshape(-1, BATCH):
             optimizer.zero_grad()
             loss(rows, resize, shift).backward()
             optimizer.step()
         model.eval()
         with torch.no_grad():
-            for rows in np.array_split(np.flatnonzero(watched), -(-watched.sum() // BATCH)):
+            for rows in np.array_split(np.flatnonzero(valid), -(-valid.sum() // BATCH)):
                 loss(rows, resize)
 
     return epoch
@@ -77,18 +76,18 @@ def speed(folder: Path, size: int, rows: int, threads: int) -> dict[str, Any]:
     torch.set_num_threads(threads)
     learned = rows // BATCH * BATCH
     data = read_dataset(folder / "train.csv", DataOptions()).take(np.arange(learned * 10 // 9))
-    watched = np.arange(len(data)) >= learned
+    valid = np.arange(len(data)) >= learned
     start = load_pretrained(BACKBONE, ImageFeatures(size=size))
     images = [Path(path).read_bytes() for path in data.images]
-    pictures = Features.of(decode_shard(start.preprocessing, images, device="cpu"))
+    pictures = Features.of(np.fromiter(map(start.preprocessing.pixels, images), object))
     schedule = Schedule("auto", TURNS, BATCH, None, "shift", "bce", "auto", 0)
     backbone = (start.name, start.weights, start.preprocessing)
-    job = Assignment(*backbone, schedule, pictures, data.targets, watched, lambda scores: 0.0)
-    trainer = Trainer(job, Team(), "cpu")
+    job = FinetuneJob(*backbone, schedule, pictures, data.targets, valid, lambda scores: 0.0)
+    trainer = Trainer(job, ProcessGroup(), "cpu")
     trainer.fit_head()
     epochs = {
         "labelfleet": lambda: trainer.epoch(lambda rows: None),
-        "plain": plain_epoch(data.images, data.targets, watched, size, set(trainer.learning)),
+        "plain": plain_epoch(data.images, data.targets, valid, size, set(trainer.learning)),
     }
     # With one thread, its own clock leaves out the machine's other work.
     clock = time.process_time if threads == 1 else time.perf_counter
@@ -134,11 +133,13 @@ def share_right(run: Run, test: Path) -> np.ndarray:
             np.mean(
                 [
                     answer == classes[code]
-                    for answer, code, classes in zip(said, codes, truth.schema.classes, strict=True)
+                    for answer, code, classes in zip(
+                        answers, codes, truth.schema.classes, strict=True
+                    )
                     if code != UNKNOWN
                 ]
             )
-            for said, codes in rows
+            for answers, codes in rows
         ]
     )
 

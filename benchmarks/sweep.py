@@ -82,15 +82,14 @@ def plain_grid(data: Path, settings: dict[str, Any], only_features: bool) -> Non
     from labelfleet.orchestrator.data.options import DataOptions
     from labelfleet.orchestrator.engines.local import LocalEngine
     from labelfleet.orchestrator.engines.resources import Resources
-    from labelfleet.orchestrator.features.images.cache import cache_folder
+    from labelfleet.orchestrator.features.workspace import Workspace
     from labelfleet.orchestrator.pipeline.assessment import assess
-    from labelfleet.orchestrator.pipeline.fitting import fit_problem, workbench
+    from labelfleet.orchestrator.pipeline.fitting import fit_problem
     from labelfleet.orchestrator.pipeline.problem import read_problem
-    from labelfleet.orchestrator.workflows.sweeps.bench import common_split
+    from labelfleet.orchestrator.workflows.sweeps.sweeping import common_split
+    from labelfleet.orchestrator.workflows.training import prepare
 
     recipe = load_recipe("default", settings)
-    problem = read_problem(data, recipe, DataOptions(), cache_folder())
-    split = replace(common_split(problem, [recipe]), refit=False)
 
     def trial(config: dict[str, Any], problem: Any, features: Any) -> dict[str, float]:
         engine = LocalEngine(0, cores=1)
@@ -101,13 +100,17 @@ def plain_grid(data: Path, settings: dict[str, Any], only_features: bool) -> Non
         return {"score": found.metrics["samples_f1"]}
 
     resources = Resources(engine=None if only_features else "ray")
-    with workbench(problem, recipe, resources) as bench, tempfile.TemporaryDirectory() as storage:
+    with Workspace(resources) as workspace, tempfile.TemporaryDirectory() as storage:
+        problem = read_problem([data], recipe, DataOptions(), workspace)
+        split = replace(common_split(problem, [recipe]), refit=False)
+        featurizer, engine = prepare(problem, recipe, workspace)
+        features = featurizer.featurize(problem.files, recipe.channel_block, engine)
         if only_features:
             return
         from ray import tune
 
         results = tune.Tuner(
-            tune.with_parameters(trial, problem=problem, features=bench.features),
+            tune.with_parameters(trial, problem=problem, features=engine.share_features(features)),
             param_space={key: tune.grid_search(values) for key, values in SPACE.items()},
             run_config=tune.RunConfig(storage_path=storage, verbose=0),
         ).fit()

@@ -14,7 +14,7 @@ from labelfleet.orchestrator.workflows.options import RecipeOptions, TrainOption
 from labelfleet.orchestrator.workflows.sweeps.options import SearchOptions
 
 if TYPE_CHECKING:
-    from labelfleet.orchestrator.workflows.sweeps.leaderboard import Leaderboard
+    from labelfleet.orchestrator.runs.leaderboard import Leaderboard
 
 SHOWN = 30
 

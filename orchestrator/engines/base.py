@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from labelfleet.orchestrator.engines.experiment import Experiment
 from labelfleet.workers.features import Features
 from labelfleet.workers.runtime import CpuFormats, cpu_formats
 
@@ -96,6 +97,17 @@ class Engine(ABC):
         """
         calls = ((load, model, weights, item) for item in items)
         return (result for _, result in self.map(load_and_apply, calls, len(items), gpu))
+
+    def run_trials(self, experiment: Experiment) -> None:
+        experiment.run_in_turn(self)
+
+    def training_workers(self, wanted: int | None) -> int:
+        """How many workers `train` can have; more than fit are refused."""
+        return 1
+
+    @abstractmethod
+    def train(self, loop: Task, workers: int, state: Any, report: Callable[..., None]) -> None:
+        """Run `loop(rank, workers, state, report)` on data-parallel workers."""
 
 
 def _itself(value: Any) -> Any:

@@ -3,7 +3,7 @@
 import itertools
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import cached_property
 from typing import Any
@@ -47,6 +47,9 @@ class LocalEngine(Engine):
             is_array = isinstance(result, np.ndarray) and result.dtype != object and result.size
             held += result.nbytes if is_array else 0
             yield _on_disk(result) if is_array and held > MOST_KEPT_BYTES else result
+
+    def train(self, loop: Task, workers: int, state: Any, report: Callable[..., None]) -> None:
+        run_task(loop, self.cores, self.device, 0, 1, state, report)
 
     def map(self, function: Task, calls: Calls, count: int, gpu: bool) -> Iterator[tuple[int, Any]]:
         device, slots = self.device if gpu else "cpu", self.slots(gpu)

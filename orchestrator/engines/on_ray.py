@@ -12,6 +12,7 @@ from ray import exceptions
 from labelfleet.orchestrator.engines import ray_probes
 from labelfleet.orchestrator.engines.base import Calls, Engine, Task, in_order
 from labelfleet.orchestrator.engines.capacity import Amount
+from labelfleet.orchestrator.engines.experiment import Experiment
 from labelfleet.orchestrator.engines.local import LocalEngine
 from labelfleet.orchestrator.engines.ray_tasks import RayTasks, current_capacity, store_is_full
 from labelfleet.workers.features import Features
@@ -105,3 +106,19 @@ class RayEngine(Engine):
         from labelfleet.orchestrator.engines.ray_data import stream
 
         return stream(load, model, weights, items, gpus)
+
+    def run_trials(self, experiment: Experiment) -> None:
+        from labelfleet.orchestrator.engines.tune import run_trials
+
+        run_trials(experiment, self.gpus_per_task)
+
+    def training_workers(self, wanted: int | None) -> int:
+        from labelfleet.orchestrator.engines.train import plan_workers
+
+        return plan_workers(current_capacity(), wanted, self.device != "cpu")[0]
+
+    def train(self, loop: Task, workers: int, state: Any, report: Callable[..., None]) -> None:
+        from labelfleet.orchestrator.engines.train import plan_workers, run_training
+
+        plan = plan_workers(current_capacity(), workers, self.device != "cpu")
+        run_training(loop, state, report, *plan)

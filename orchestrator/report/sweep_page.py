@@ -5,15 +5,13 @@ import os
 from labelfleet.orchestrator.report.charts import Axis, Chart, Series
 from labelfleet.orchestrator.report.page import Grid, Table, fraction, render
 from labelfleet.orchestrator.report.run_page import headline_metrics
-from labelfleet.orchestrator.workflows.sweeps.leaderboard import Leaderboard, Sweep
-from labelfleet.orchestrator.workflows.sweeps.space import Space
-from labelfleet.orchestrator.workflows.sweeps.trials import Trial, shown
+from labelfleet.orchestrator.runs.leaderboard import Leaderboard, Sweep, Trial, shown
 
 PREFERRED_AXES = ("pooling.window", "head.loss")
 MOST_HEAT_VALUES = 20
 
 
-def render_sweep(sweep: Sweep, space: Space, source: str, recipe: str) -> str:
+def render_sweep(sweep: Sweep, source: str, recipe: str) -> str:
     board = sweep.leaderboard
     headers, rows = board.table()
     return render(
@@ -23,18 +21,18 @@ def render_sweep(sweep: Sweep, space: Space, source: str, recipe: str) -> str:
         board=board,
         summary=sweep.best.summary,
         headlines=headline_metrics(sweep.best),
-        heat=heat_map(board, space),
+        heat=heat_map(board),
         progress=_progress(board),
         table=Table(headers, rows, range(1, len(headers) - 3)),
         recipe=recipe,
     )
 
 
-def heat_map(board: Leaderboard, space: Space) -> Grid | None:
+def heat_map(board: Leaderboard) -> Grid | None:
     """Over the first two listed keys; a cell shows the best of its trials."""
     listed = {
         key: list(dict.fromkeys(map(shown, axis)))
-        for key, axis in space.axes.items()
+        for key, axis in board.axes.items()
         if isinstance(axis, list) and 1 < len(axis) <= MOST_HEAT_VALUES
     }
     keys = [key for key in dict.fromkeys((*PREFERRED_AXES, *listed)) if key in listed][:2]

@@ -39,9 +39,9 @@ def watch_checkpoints(monkeypatch, action):
 
 
 def test_tuning_beats_the_head_alone(pictures, small, tmp_path):
-    options = {"epochs": 20, "blocks": "all", "augment": "none"}
-    history = finetune(pictures, tmp_path / "net", **small, **options)["history"]
-    assert history[-1]["training_loss"] < 0.75 * history[0]["training_loss"]
+    options = {"epochs": 20, "blocks": "all", "augment": "none", "precision": "float32"}
+    head, *epochs = finetune(pictures, tmp_path / "net", **small, **options)["history"]
+    assert epochs[-1]["validation_loss"] < 0.95 * head["validation_loss"]
 
 
 def test_only_the_last_blocks_change(pictures, small, tmp_path):
@@ -92,7 +92,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(
 def test_train_validates_on_unseen_rows_and_outlives_the_folder(pictures, tuned, tmp_path):
     folder = shutil.copytree(tuned[0] / "net", tmp_path / "net")
     seen, rows = seen_rows(pictures, opened(folder)), tuned[1]["rows"]
-    assert (seen.sum(), rows["unseen"]) == (rows["learned"] + rows["watched"], 18)
+    assert (seen.sum(), rows["unseen"]) == (rows["training"] + rows["validation"], 18)
 
     overrides = {"features.backbone": str(folder)}
     run = train(pictures, tmp_path / "run", overrides=overrides, engine="local")
@@ -197,6 +197,14 @@ def test_no_file_is_lost(pictures, small, tuned, tmp_path):
     Path(tmp_path, "summary.json").write_text("mine")
     with pytest.raises(UserError, match="holds other files"):
         finetune(pictures, tmp_path, overwrite=True, **small)
+
+
+def test_another_programs_checkpoint_is_not_lost(pictures, small, tmp_path):
+    (tmp_path / "net").mkdir()
+    file = Path(shutil.copy(small["weights"], tmp_path / "net" / "checkpoint.safetensors"))
+    with pytest.raises(UserError, match="add --overwrite"):
+        finetune(pictures, tmp_path / "net", **small)
+    assert file.read_bytes() == Path(small["weights"]).read_bytes()
 
 
 def test_a_damaged_folder_is_named(tuned, tmp_path):

@@ -12,7 +12,8 @@ import pytest
 
 from labelfleet import finetune
 
-OPTIONS = {"epochs": 12, "learning_rate": 0.001}
+# bfloat16 keeps 8 bits, so there the order of a sum over workers shows in the third digit.
+OPTIONS = {"epochs": 12, "learning_rate": 0.001, "precision": "float32"}
 
 
 def listeners(processes):

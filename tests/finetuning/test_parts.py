@@ -1,4 +1,4 @@
-"""Batches, augmentation, the network and the crew, each against a reference."""
+"""Batches, augmentation, the network and the workers, each against a reference."""
 
 import io
 
@@ -12,11 +12,11 @@ from scipy import ndimage
 
 from labelfleet.orchestrator.config.recipe import ImageFeatures
 from labelfleet.orchestrator.engines.capacity import Amount, Capacity
+from labelfleet.orchestrator.engines.train import plan_workers
 from labelfleet.orchestrator.features.images.weights import load_pretrained
-from labelfleet.orchestrator.workflows.finetuning.crew import Crew, plan_crew
 from labelfleet.workers.errors import UserError
 from labelfleet.workers.finetuning.network import Network
-from labelfleet.workers.finetuning.pictures import augmented, common_shape, decode_shard, resized
+from labelfleet.workers.finetuning.pictures import augmented, common_shape, resized
 from labelfleet.workers.vision.extraction import Extractor, extract
 
 quick = settings(max_examples=40, derandomize=True, deadline=None)
@@ -59,7 +59,7 @@ def test_the_network_learns_the_vectors_that_train_reads(name, random_weights, v
     )[0].values
 
     network = Network(start.name, start.weights, start.preprocessing, "all", outputs=2)
-    vectors = network.vectors(decode_shard(start.preprocessing, images, device="cpu"))
+    vectors = network.vectors(list(map(start.preprocessing.pixels, images)))
     np.testing.assert_allclose(vectors.detach(), expected, atol=0.04, rtol=0.01)
     # Data-parallel training would wait for ever for a gradient that never comes.
     network.head(vectors).sum().backward()
@@ -69,17 +69,17 @@ def test_the_network_learns_the_vectors_that_train_reads(name, random_weights, v
 @pytest.mark.parametrize(
     ("capacity", "workers", "on_gpus", "expected"),
     [
-        (Capacity((Amount(8),)), None, False, Crew(1, Amount(8))),
-        (Capacity((Amount(8),)), 3, False, Crew(3, Amount(2))),
-        (Capacity((Amount(0), Amount(8), Amount(8))), None, False, Crew(2, Amount(8))),
-        (Capacity((Amount(64), Amount(12, 4))), None, True, Crew(4, Amount(3, 1))),
-        (Capacity((Amount(0),), Amount(8, 1)), 3, True, Crew(3, Amount(4, 1))),
+        (Capacity((Amount(8),)), None, False, (1, Amount(8))),
+        (Capacity((Amount(8),)), 3, False, (3, Amount(2))),
+        (Capacity((Amount(0), Amount(8), Amount(8))), None, False, (2, Amount(8))),
+        (Capacity((Amount(64), Amount(12, 4))), None, True, (4, Amount(3, 1))),
+        (Capacity((Amount(0),), Amount(8, 1)), 3, True, (3, Amount(4, 1))),
     ],
 )
-def test_the_crew_fits_the_cluster(capacity, workers, on_gpus, expected):
-    assert plan_crew(capacity, workers, on_gpus) == expected
+def test_the_workers_fit_the_cluster(capacity, workers, on_gpus, expected):
+    assert plan_workers(capacity, workers, on_gpus) == expected
 
 
-def test_a_crew_without_room_is_refused():
+def test_workers_without_room_are_refused():
     with pytest.raises(UserError, match="--workers 3"):
-        plan_crew(Capacity((Amount(2),)), 3, on_gpus=False)
+        plan_workers(Capacity((Amount(2),)), 3, on_gpus=False)

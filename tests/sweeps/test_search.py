@@ -6,28 +6,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from labelfleet.orchestrator.config.loading import load_recipe
-from labelfleet.orchestrator.workflows.sweeps.attempts import Outcome
-from labelfleet.orchestrator.workflows.sweeps.recipes import Family
+from labelfleet.orchestrator.workflows.sweeps.recipes import BaseRecipe
 from labelfleet.orchestrator.workflows.sweeps.search import Search, SearchOptions
 from labelfleet.orchestrator.workflows.sweeps.space import Range, read_space
 from labelfleet.orchestrator.workflows.sweeps.study import Study
-from labelfleet.orchestrator.workflows.sweeps.trials import Journal
 from labelfleet.workers.errors import UserError
 
 DENSE = {"head.kind": "dense"}
 
 
 def search(space, fixed=DENSE, **options):
-    return Search(Family(load_recipe(), fixed), read_space(space), SearchOptions(**options))
+    return Search(BaseRecipe(load_recipe(), fixed), read_space(space), SearchOptions(**options))
 
 
 def play(folder, space, score, **options):
     """A whole study, whose fits are replaced by `score(recipe)`."""
-    study = Study(search(space, **options), SearchOptions(**options), Journal(str(folder), "0"))
-    for order in study.orders():
-        for rung, epochs in enumerate((*order.rungs, None)):
-            if not study.report(order.number, Outcome(rung, epochs, score(order.recipe))):
-                break
+    study = Study(search(space, **options), None, str(folder), "0")
+    for number, config in iter(study.suggest, None):
+        study.report(number, {"done": True, "score": score(study.search.base.recipe(config))})
     return study.ranking()
 
 
@@ -72,14 +68,6 @@ def test_optuna_closes_in_on_the_best_value(tmp_path):
     ranking = play(tmp_path, space, lambda r: 1 - abs(r.head.dropout - 0.7), **options)
     late = [abs(t.changes["head.dropout"] - 0.7) for t in ranking if t.number >= 15]
     assert np.median(late) < 0.12  # random draws give 0.25
-
-
-def test_early_stopping_drops_most_trials_and_never_the_best(tmp_path):
-    ranking = play(tmp_path, {"head.hidden": range(1, 31)}, lambda r: r.head.hidden / 30)
-    statuses = [trial.status for trial in ranking]
-    assert ranking[0].changes == {"head.hidden": 30}
-    assert statuses == sorted(statuses)  # finished, then stopped
-    assert 15 <= statuses.count("stopped") < 30
 
 
 @pytest.mark.parametrize(

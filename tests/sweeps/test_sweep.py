@@ -9,8 +9,8 @@ from sklearn.metrics import roc_auc_score
 
 from labelfleet import load, sweep, train
 from labelfleet.orchestrator.features.images import backbones as featurizer
-from labelfleet.orchestrator.workflows.sweeps import attempts
-from labelfleet.orchestrator.workflows.sweeps.trials import Journal
+from labelfleet.orchestrator.workflows.sweeps import trial as trials
+from labelfleet.orchestrator.workflows.sweeps.study import Study
 from labelfleet.workers.errors import UserError
 
 CHAINS = {"recipe": "ecc", "space": {"chains.count": [1, 3], "chains.col_rate": [0.2, 1.0]}}
@@ -28,13 +28,13 @@ def read_csv(folder):
 @pytest.fixture
 def fits(monkeypatch):
     """The recipe and the fitted model of each fit that a trial makes."""
-    made, fit_problem = [], attempts.fit_problem
+    made, fit = [], trials.fit_trial
 
-    def recording(problem, features, recipe, *rest, **more):
-        made.append((recipe, fit_problem(problem, features, recipe, *rest, **more)))
+    def recording(recipe, *rest):
+        made.append((recipe, (yield from fit(recipe, *rest))))
         return made[-1][1]
 
-    monkeypatch.setattr(attempts, "fit_problem", recording)
+    monkeypatch.setattr(trials, "fit_trial", recording)
     return made
 
 
@@ -113,26 +113,49 @@ def test_leaving_out_hard_labels_does_not_win(tmp_path):
     assert result.best.labels == ("easy", "hard")
 
 
-def test_weak_neural_trials_stop_after_a_short_fit(tmp_path, table, fits):
-    space = {"head.learning_rate": [1e-6, 2e-6, 3e-6, 1e-2, 4e-6, 5e-6]}
-    overrides = {"head.kind": "dense", "head.hidden": 16, "head.epochs": 12}
-    trials = sweep(table, tmp_path / "out", space=space, overrides=overrides).leaderboard.trials
-    stopped = sum(trial.status == "stopped" for trial in trials)
-    assert trials[0].changes == {"head.learning_rate": 1e-2}
-    assert stopped >= 3
-    assert sorted(recipe.head.epochs for recipe, _ in fits) == [3] * 6 + [12] * (6 - stopped)
+@pytest.mark.parametrize("pack", [1, 2])
+def test_training_by_epoch_learns_what_a_whole_fit_does(tmp_path, table, monkeypatch, pack):
+    overrides = {"head.kind": "dense", "head.hidden": 16, "head.learning_rate": 0.1}
+    overrides |= {"clusters.strategy": "redundant", "clusters.count": 3, "clusters.pack": pack}
+    options = {"space": {"seed": [1, 2]}, "overrides": overrides, "optimize": "auroc"}
+    by_epoch = sweep(table, tmp_path / "epochs", **options).leaderboard.trials
+    monkeypatch.setattr(trials, "MOST_WEIGHTS_SIDE_BY_SIDE", 0)
+    whole = sweep(table, tmp_path / "whole", **options).leaderboard.trials
+    for ours, theirs in zip(by_epoch, whole, strict=True):
+        assert (ours.score, ours.reported) == pytest.approx((theirs.score, theirs.reported))
+        assert len(ours.curve) >= 5 and not theirs.curve
+        assert ours.curve[-1] == pytest.approx(ours.score, abs=0.01)
+
+
+def interrupt_after(monkeypatch, last):
+    report = Study.report
+
+    def interrupting(study, number, result):
+        report(study, number, result)
+        if number == last:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Study, "report", interrupting)
+
+
+@pytest.mark.parametrize(
+    "other", [{"space": {"chains.count": [2]}}, {"seed": 1}, {"search": "random"}]
+)
+def test_an_interrupted_sweep_is_replaced_only_with_overwrite(tmp_path, monkeypatch, table, other):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt_after(patch, 1)
+        sweep(table, tmp_path / "out", **CHAINS)
+    before = set((tmp_path / "out" / "trials").iterdir())
+    with pytest.raises(UserError, match=r"2 trials of an unfinished sweep.*--overwrite"):
+        sweep(table, tmp_path / "out", **CHAINS | other)
+    assert set((tmp_path / "out" / "trials").iterdir()) == before
+    sweep(table, tmp_path / "out", trials=1, overwrite=True, **CHAINS | other)
+    assert not before & set((tmp_path / "out" / "trials").iterdir())
 
 
 def test_an_interrupted_sweep_resumes(tmp_path, monkeypatch, table, fits):
     whole = sweep(table, tmp_path / "whole", **CHAINS).leaderboard.trials
-    save = Journal.save
-
-    def interrupting(journal, trial):
-        save(journal, trial)
-        if trial.number == 2:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(Journal, "save", interrupting)
+    interrupt_after(monkeypatch, 2)
     with pytest.raises(KeyboardInterrupt):
         sweep(table, tmp_path / "out", **CHAINS)
     fits.clear()
@@ -157,7 +180,8 @@ def test_budgets_end_a_sweep_and_overwrite_extends_it(tmp_path, table, fits):
 
 def test_other_files_and_finished_sweeps_are_not_lost(tmp_path, table):
     (tmp_path / "mine").mkdir()
-    (tmp_path / "mine" / "trials.csv").write_text("mine")
+    for name in ("trials.csv", "sweep.json"):
+        (tmp_path / "mine" / name).write_text("mine")
     with pytest.raises(UserError, match="holds other files"):
         sweep(table, tmp_path / "mine", overwrite=True, **CHAINS)
     sweep(table, tmp_path / "out", trials=1, **CHAINS)
@@ -166,6 +190,24 @@ def test_other_files_and_finished_sweeps_are_not_lost(tmp_path, table):
     with pytest.raises(UserError, match="No trial succeeded"):
         sweep(table, tmp_path / "out", overwrite=True, **failing)
     assert read_csv(tmp_path / "out") == before
+
+
+def test_a_space_whose_trials_all_failed_can_be_mended_in_place(tmp_path, table):
+    with pytest.raises(UserError, match="No trial succeeded"):
+        sweep(table, tmp_path / "out", space={"base.params.constant": [99]}, overrides=DUMMY)
+    assert sweep(table, tmp_path / "out", trials=1, **CHAINS).leaderboard.trials[0].score
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"track": "wandb"}, "tensorboard or mlflow"),
+        ({"track": "tensorboard", "engine": "local"}, "leave out --engine local"),
+    ],
+)
+def test_tracking_that_cannot_work_is_refused(tmp_path, table, options, message):
+    with pytest.raises(UserError, match=message):
+        sweep(table, tmp_path / "out", **CHAINS | options)
 
 
 def test_too_few_rows_and_keys_for_images_are_refused(tmp_path, table):

@@ -17,22 +17,11 @@ import torch
 from torch import Tensor
 
 from labelfleet.workers.errors import UserError
-from labelfleet.workers.finetuning.assignment import (
-    BEST,
-    CURRENT,
-    OPTIMIZER,
-    Advanced,
-    Assignment,
-    Checkpoint,
-    Finished,
-    Notify,
-    Started,
-    under,
-)
+from labelfleet.workers.finetuning.job import BEST, CURRENT, OPTIMIZER, FinetuneJob, Report, under
 from labelfleet.workers.finetuning.network import Network
 from labelfleet.workers.finetuning.pictures import augmented, common_shape, resized
-from labelfleet.workers.finetuning.team import Team
-from labelfleet.workers.heads.neural import class_log_softmax, shuffled_batches, summed_loss
+from labelfleet.workers.finetuning.process_group import ProcessGroup
+from labelfleet.workers.heads.neural import probabilities, shuffled_batches, summed_loss
 from labelfleet.workers.propensity import propensities
 from labelfleet.workers.runtime import fastest_precision, is_out_of_memory
 from labelfleet.workers.units import Model
@@ -45,42 +34,36 @@ DROPOUT = 0.2
 RATE_WITH_BATCH_NORM, RATE_WITHOUT = 0.015, 0.002
 WARM_UP = 0.1  # of the whole schedule
 SMALLEST_SCALE = 0.01  # of a tensor, for its learning rate: some start at zero
+STEPS_BETWEEN_REPORTS = 20  # a report waits for every worker
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 
 def fine_tune(
-    assignment: Assignment, team: Team, state: Model | None, notify: Notify, *, device: str
+    job: FinetuneJob, rank: int, size: int, state: Model | None, report: Report, *, device: str
 ) -> None:
     """Go on from the checkpoint `state`, if any. The result is the last checkpoint's BEST."""
+    report({"started_after": len(state.info["history"]) - 1 if state else 0}, None)
     try:
-        _fine_tune(assignment, team, state, notify, device)
+        trainer = Trainer(job, ProcessGroup(rank, size), device)
+        if state:
+            trainer.restore(state)
+        while len(trainer.history) <= job.schedule.epochs:
+            if trainer.history:
+                trainer.epoch(lambda rows: report({"rows": rows}, None))
+            else:
+                trainer.fit_head()
+            metrics = trainer.history[-1] | {"rows": trainer.rows_done}
+            report(metrics, None if rank else trainer.checkpoint())
     except (MemoryError, RuntimeError) as error:
         if is_out_of_memory(error):
             raise UserError(
                 f"A worker ran out of memory ({device}); lower --batch-size, --size or --blocks."
             ) from None
         raise
-
-
-def _fine_tune(
-    assignment: Assignment, team: Team, state: Model | None, notify: Notify, device: str
-) -> None:
-    tell = notify if team.rank == 0 else lambda event: None
-    tell(Started(len(state.info["history"]) - 1 if state else 0))
-    trainer = Trainer(assignment, team, device)
-    if state is None:
-        trainer.fit_head()
-        tell(Checkpoint(trainer.checkpoint()))
-    else:
-        trainer.restore(state)
-    while len(trainer.history) <= assignment.schedule.epochs:
-        trainer.epoch(lambda rows: tell(Advanced(rows)))
-        if team.rank == 0:
-            tell(Checkpoint(trainer.checkpoint()))
     digest = hashlib.sha256()
     for weight in trainer.network.state_dict().values():
         digest.update(_array(weight).tobytes())
-    notify(Finished(digest.hexdigest()[:32]))
+    report({"digests": trainer.group.gather(digest.hexdigest()[:32])}, None)
 
 
 @dataclass(frozen=True)
@@ -92,15 +75,15 @@ class Batch:
 
 
 class Trainer:
-    def __init__(self, assignment: Assignment, team: Team, device: str) -> None:
-        self.job, self.schedule = assignment, assignment.schedule
-        self.team, self.device = team, device
-        self.rows = np.flatnonzero(~assignment.watched)
-        self.watch = np.flatnonzero(assignment.watched)
-        self.counts = assignment.targets.take(self.rows).counts()
+    def __init__(self, job: FinetuneJob, group: ProcessGroup, device: str) -> None:
+        self.job, self.schedule = job, job.schedule
+        self.group, self.device = group, device
+        self.rows = np.flatnonzero(~job.validation)
+        self.valid = np.flatnonzero(job.validation)
+        self.counts = job.targets.take(self.rows).counts()
         propensity = propensities(self.counts, len(self.rows), 0.5, 0.4)
         self.propensity = torch.tensor(propensity, dtype=torch.float32, device=device)
-        backbone = (assignment.name, assignment.weights, assignment.preprocessing)
+        backbone = (job.name, job.weights, job.preprocessing)
         self.network = Network(*backbone, self.schedule.blocks, len(self.counts)).to(device)
         precision = self.schedule.precision
         self.network.precision = getattr(
@@ -110,7 +93,7 @@ class Trainer:
         groups = [{"params": [one], "peak": self._peak(key)} for key, one in self.learning.items()]
         self.optimizer = torch.optim.Adam(groups, fused=True)
         self.scaler = torch.amp.GradScaler(device, enabled=self.network.precision == torch.float16)
-        self.synchronized = team.synchronized(self.network)
+        self.synchronized = group.synchronized(self.network)
         self.history: list[dict[str, Any]] = []  # epoch 0 is the head on the frozen backbone
         self.best_epoch, self.best = 0, dict[str, np.ndarray]()
 
@@ -138,32 +121,32 @@ class Trainer:
         for rows, pictures in shuffled_batches(
             self.job.pictures, self.rows, self.schedule.batch_size, random
         ):
-            if len(rows) == 1:  # it has no statistics
+            if len(rows) == 1:  # batch norm needs two rows
                 continue
             chances, dropout = random.random((len(rows), 3)), self._dropout(len(rows), random)
             # One shape, so that batch norm sees the whole batch at once.
-            own, shape = self.team.share(np.arange(len(rows))), common_shape(pictures)
+            own, shape = self.group.shard(np.arange(len(rows))), common_shape(pictures)
             # A worker without rows must still join the step; its picture has no loss.
-            shown = own if len(own) else np.arange(1)
+            places = own if len(own) else np.arange(1)
             varied = [
                 augmented(resized(pictures[place], shape), self.schedule.augment, chances[place])
-                for place in shown
+                for place in places
             ]
-            yield Batch(len(rows), rows[own], varied, dropout[shown])
+            yield Batch(len(rows), rows[own], varied, dropout[places])
 
     def fit_head(self) -> None:
-        """A random head's gradients would undo what the backbone knows."""
+        """Fit the head first, or its random gradients would damage the pretrained weights."""
         start, head = time.perf_counter(), self.network.head
         prior = torch.tensor((self.counts + 0.5) / (len(self.rows) + 1))
         head.biases.data.copy_(prior.logit() if self.job.targets.schema.is_tags else prior.log())
-        with self.network.following_batches() as set_momentum:
+        with self.network.training_batch_norms() as set_momentum:
             rows, vectors = self._sample(set_momentum)
-            loss = self._descend(rows, vectors) if self.team.rank == 0 else 0.0
+            loss = self._train_head(rows, vectors) if self.group.rank == 0 else 0.0
         variance, mean = torch.var_mean(vectors, 0)
         head.norm.load_state_dict({"running_mean": mean, "running_var": variance}, strict=False)
-        fitted = self.team.gather({key: _array(one) for key, one in head.state_dict().items()})[0]
+        fitted = self.group.gather({key: _array(one) for key, one in head.state_dict().items()})[0]
         head.load_state_dict({key: torch.tensor(one) for key, one in fitted.items()})
-        self._record(loss, start)
+        self._validate(loss, start)
 
     @torch.no_grad()
     def _sample(self, set_momentum: Callable[[float], None]) -> tuple[np.ndarray, Tensor]:
@@ -171,13 +154,13 @@ class Trainer:
         own: list[tuple[np.ndarray, np.ndarray]] = []
         for batch in itertools.islice(self._batches(), -(-HEAD_ROWS // self.schedule.batch_size)):
             set_momentum(1 / (len(own) + 1))  # a plain mean, with no trace of the old statistics
-            with self.team.one_batch():
+            with self.group.sync_batch_norm():
                 vectors = self.network.vectors(batch.pictures)
             own.append((batch.rows, _array(vectors[: len(batch.rows)])))
-        rows, values = map(np.concatenate, zip(*self.team.join(own), strict=True))
+        rows, values = map(np.concatenate, zip(*self.group.concatenate(own), strict=True))
         return np.sort(rows), torch.from_numpy(values[np.argsort(rows)]).to(self.device)
 
-    def _descend(self, rows: np.ndarray, vectors: Tensor) -> float:
+    def _train_head(self, rows: np.ndarray, vectors: Tensor) -> float:
         head, random = self.network.head, np.random.default_rng(self.schedule.seed)
         optimizer = torch.optim.Adam(head.parameters(), HEAD_RATE, fused=True)
         for _ in range(max(FEWEST_HEAD_STEPS, HEAD_PASSES * len(rows) // HEAD_BATCH)):
@@ -189,45 +172,50 @@ class Trainer:
             optimizer.zero_grad()
         return loss.item()
 
-    def epoch(self, advance: Callable[[int], Any]) -> None:
-        start, done = time.perf_counter(), (len(self.history) - 1) * len(self.rows)
+    @property
+    def rows_done(self) -> int:
+        return (len(self.history) - 1) * len(self.rows)
+
+    def epoch(self, on_progress: Callable[[int], Any]) -> None:
+        start, done = time.perf_counter(), self.rows_done
         total = torch.zeros((), device=self.device)
-        with self.network.following_batches():
-            for batch in self._batches():
+        with self.network.training_batch_norms():
+            for step, batch in enumerate(self._batches(), 1):
                 progress = (done + batch.size / 2) / (self.schedule.epochs * len(self.rows))
                 total += self._step(batch, learning_rate_share(progress))
                 done += batch.size
-                advance(batch.size)
-        self._record(sum(self.team.gather(float(total))) / len(self.rows), start)
+                if step % STEPS_BETWEEN_REPORTS == 0:
+                    on_progress(done)
+        self._validate(sum(self.group.gather(float(total))) / len(self.rows), start)
 
     def _step(self, batch: Batch, rate: float) -> Tensor:
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate * group["peak"]
-        with self.team.one_batch():
+        for tensor in self.optimizer.param_groups:
+            tensor["lr"] = rate * tensor["peak"]
+        with self.group.sync_batch_norm():
             logits = self.synchronized(batch.pictures, batch.dropout)
         loss = self._loss(logits, batch.rows)
-        self.scaler.scale(loss * (self.team.size / self.schedule.batch_size)).backward()
+        self.scaler.scale(loss * (self.group.size / self.schedule.batch_size)).backward()
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
         return loss.detach()
 
     @torch.no_grad()
-    def _record(self, training_loss: float, start: float) -> None:
-        """Judge the joint head on the watched rows, each in its own shape as `train` sees it."""
-        blocks = self.job.pictures.blocks(self.team.share(self.watch), self.schedule.batch_size)
-        parts = self.team.join([_array(self.network(pictures)[0]) for _, pictures in blocks])
+    def _validate(self, training_loss: float, start: float) -> None:
+        """Score the joint head on the validation rows, each in its own shape as `train` sees it."""
+        blocks = self.job.pictures.blocks(self.group.shard(self.valid), self.schedule.batch_size)
+        parts = self.group.concatenate(
+            [_array(self.network(pictures)[0]) for _, pictures in blocks]
+        )
         logits = torch.from_numpy(np.concatenate(parts)).to(self.device)
-        schema = self.job.targets.schema
-        loss = float(self._loss(logits[None], self.watch)) / len(self.watch)
-        loss, training_loss = self.team.gather((loss, training_loss))[0]
+        loss = float(self._loss(logits[None], self.valid)) / len(self.valid)
+        loss, training_loss = self.group.gather((loss, training_loss))[0]
         if not math.isfinite(loss + training_loss):
             raise UserError(
                 f"The loss is not finite after epoch {len(self.history)}; "
                 "lower --learning-rate, or add --precision float32."
             )
-        scores = logits.sigmoid() if schema.is_tags else class_log_softmax(logits, schema).exp()
-        value = self.job.judge(scores.cpu().numpy())
+        value = self.job.metric(probabilities(logits, self.job.targets.schema))
         best = self.history[self.best_epoch] if self.history else None
         if best is None or (value, -loss) > (best["metric"], -best["validation_loss"]):
             self.best_epoch = len(self.history)

@@ -17,7 +17,7 @@ from labelfleet.workers.vision.preprocessing import Preprocessing
 
 ROOT_FLOOR = 0.01
 MOMENTUM = 0.1
-LENGTH = 4.0  # of a head's input. A longer one lets the head learn what the blocks should.
+LENGTH = 4.0  # of a head's input; with a longer one the head fits so fast that blocks learn little
 
 
 class Head(nn.Module):
@@ -66,10 +66,10 @@ class Network(nn.Module):
             nn.Buffer(255 * torch.tensor(values).view(1, 3, 1, 1))
             for values in (preprocessing.mean, preprocessing.std)
         )
-        trial = torch.zeros(1, 3, preprocessing.size, preprocessing.size)
-        self.blocks = self._used_blocks(trial)
+        example = torch.zeros(1, 3, preprocessing.size, preprocessing.size)
+        self.blocks = self._used_blocks(example)
         self.unfrozen = self._unfreeze(blocks)
-        depths = self._depths(trial)
+        depths = self._depths(example)
         ends = np.cumsum([vector.shape[1] for vector in depths]).tolist()
         own = [
             slice(end - vector.shape[1], end)
@@ -83,10 +83,10 @@ class Network(nn.Module):
             if isinstance(module, nn.BatchNorm2d) and module.affine and module.weight.requires_grad
         }
 
-    def _used_blocks(self, trial: Tensor) -> list[list[str]]:
+    def _used_blocks(self, example: Tensor) -> list[list[str]]:
         """Without the parameters that no vector depends on: workers would wait for them."""
         parameters = dict(self.body.requires_grad_().named_parameters())
-        total = torch.cat(self._depths(trial), 1).sum()
+        total = torch.cat(self._depths(example), 1).sum()
         gradients = torch.autograd.grad(total, [*parameters.values()], allow_unused=True)
         self.body.requires_grad_(False)
         used = {key for key, one in zip(parameters, gradients, strict=True) if one is not None}
@@ -112,7 +112,7 @@ class Network(nn.Module):
         return {**self.learning(), **buffers}
 
     @contextmanager
-    def following_batches(self) -> Iterator[Callable[[float], None]]:
+    def training_batch_norms(self) -> Iterator[Callable[[float], None]]:
         """Batch norm's training mode for the blocks that learn, and a setter of its momentum."""
         norms = [*self.batch_norms.values(), self.head.norm]
 
@@ -149,7 +149,7 @@ class Network(nn.Module):
 
 
 def _smooth_root(means: Tensor) -> Tensor:
-    """A signed root, but for its infinite slope at zero."""
+    """A signed square root, smoothed so that its gradient at zero is finite."""
     return means * (means.abs() + ROOT_FLOOR).rsqrt()
 
 

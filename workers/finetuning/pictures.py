@@ -1,20 +1,11 @@
-"""Pictures that are decoded once, then shuffled and varied for every epoch."""
+"""Batching and augmentation of decoded pictures."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
 
-from labelfleet.workers.vision.preprocessing import Preprocessing
-
 LARGEST_SHIFT = 1 / 12  # of a side
-
-
-def decode_shard(
-    preprocessing: Preprocessing, images: Sequence[bytes], *, device: str
-) -> np.ndarray:
-    """(n,) objects, each (height, width, 3) uint8: the very pixels that features come from."""
-    return np.fromiter(map(preprocessing.pixels, images), object, len(images))
 
 
 def by_shape(pictures: Sequence[np.ndarray] | np.ndarray) -> list[list[int]]:

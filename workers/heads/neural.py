@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 import torch
@@ -72,67 +71,87 @@ class NeuralHead(Learner):
 
     def score(self, model: Model, schema: Schema, embedded: Tensor, device: str) -> np.ndarray:
         weights = {name: tensor(array, device) for name, array in model.arrays.items()}
-        logits = networks.forward(weights, embedded)
-        scores = logits.sigmoid() if schema.is_tags else class_log_softmax(logits, schema).exp()
-        return scores.cpu().numpy()
+        return probabilities(networks.forward(weights, embedded), schema)
 
     def fit_and_validate(self, job: Job) -> UnitResult:
         return self.fit_and_validate_pack([job])[0]
 
     def fit_and_validate_pack(self, jobs: Sequence[Job]) -> list[UnitResult]:
-        return self.cross_fit(jobs, partial(self._fit_pack, jobs))
+        def fit(
+            rows: np.ndarray, valid: np.ndarray, earlier: Sequence[Sequence[Model]]
+        ) -> list[Model]:
+            training = PackTraining(self, jobs, rows, valid, earlier)
+            while training.active:
+                training.epoch()
+            return training.models()
 
-    def _fit_pack(
-        self,
-        jobs: Sequence[Job],
-        rows: np.ndarray,
-        watch: np.ndarray,
-        earlier: Sequence[Sequence[Model]],
-    ) -> list[Model]:
-        """Each unit stops by itself, and leaves the stack."""
-        trainer = _Trainer(self, jobs, rows)
-        courses = [
-            _Course(max((model.info["epochs"] for model in own), default=self.epochs))
-            for own in earlier
-        ]
-        active, epoch = courses, 0
-        while active:
-            epoch += 1
-            losses, going_on = trainer.epoch(), []
-            watched = trainer.watched_losses(watch) if len(watch) else []
-            for place, course in enumerate(active):
-                course.training.append(losses[place])
-                course.validation += watched[place : place + 1]
-                improves = bool(watched) and watched[place] < course.best_loss
-                waited = epoch - max(course.best_epoch, FEWEST_EPOCHS)
-                stalls = bool(watched) and not improves and waited >= self.patience
-                ends = stalls or epoch == course.epochs
-                if improves or (ends and not course.best):
-                    course.best, course.best_epoch = trainer.snapshot(place), epoch
-                    course.best_loss = watched[place] if improves else math.inf
-                if not ends:
-                    going_on.append(place)
-            if 0 < len(going_on) < len(active):
-                trainer.keep(going_on)
-            active = [active[place] for place in going_on]
-        return [course.model(own) for course, own in zip(courses, earlier, strict=True)]
+        return self.cross_fit(jobs, fit)
 
 
 @dataclass
-class _Course:
-    """How one unit's training has gone."""
+class History:
+    """One unit's losses, and its best epoch so far."""
 
-    epochs: int  # at most
+    max_epochs: int
     training: list[float] = field(default_factory=list)
     validation: list[float] = field(default_factory=list)
-    best: dict[str, np.ndarray] = field(default_factory=dict)
-    best_loss: float = math.inf
     best_epoch: int = 0
+    best_loss: float = math.inf
+    weights: dict[str, np.ndarray] = field(default_factory=dict)
+    scores: np.ndarray = field(default_factory=lambda: np.zeros(0))  # of the validation rows
 
-    def model(self, earlier: Sequence[Model]) -> Model:
-        own = {"training": self.training, "validation": self.validation}
-        curve = earlier[0].info["curve"] if earlier else own
-        return Model(self.best, {"epochs": self.best_epoch, "curve": curve})
+
+class PackTraining:
+    """A pack of units that train an epoch at a time. Each stops by itself, and leaves the stack.
+
+    `valid` holds the rows for early stopping. Without any, a unit trains for as many epochs as
+    its models in `earlier` did.
+    """
+
+    def __init__(
+        self,
+        head: NeuralHead,
+        jobs: Sequence[Job],
+        rows: np.ndarray,
+        valid: np.ndarray,
+        earlier: Sequence[Sequence[Model]],
+    ) -> None:
+        self.trainer, self.valid, self.earlier = _Trainer(head, jobs, rows), valid, earlier
+        limits = (max((m.info["epochs"] for m in own), default=head.epochs) for own in earlier)
+        self.active = self.histories = list(map(History, limits))
+
+    def epoch(self) -> None:
+        trainer, kept = self.trainer, []
+        losses = trainer.epoch()
+        validation = trainer.validate(self.valid) if len(self.valid) else []
+        for place, history in enumerate(self.active):
+            history.training.append(losses[place])
+            epoch, improves = len(history.training), False
+            ends = epoch == history.max_epochs
+            if validation:
+                loss, scores = validation[place]
+                history.validation.append(loss)
+                if improves := loss < history.best_loss:
+                    history.best_loss, history.scores = loss, scores
+                elif not history.best_epoch:  # the loss is NaN, and so are the scores
+                    history.scores = scores
+                waited = epoch - max(history.best_epoch, FEWEST_EPOCHS)
+                ends |= not improves and waited >= trainer.head.patience
+            if improves or (ends and not history.weights):
+                history.weights, history.best_epoch = trainer.snapshot(place), epoch
+            if not ends:
+                kept.append(place)
+        if 0 < len(kept) < len(self.active):
+            trainer.keep(kept)
+        self.active = [self.active[place] for place in kept]
+
+    def models(self) -> list[Model]:
+        models = []
+        for history, earlier in zip(self.histories, self.earlier, strict=True):
+            own = {"training": history.training, "validation": history.validation}
+            curve = earlier[0].info["curve"] if earlier else own
+            models.append(Model(history.weights, {"epochs": history.best_epoch, "curve": curve}))
+        return models
 
 
 class _Trainer:
@@ -147,7 +166,7 @@ class _Trainer:
         seed = self.job.shared.model.info["seed"]
         self.order = np.random.default_rng(seed)
         self.generator = torch.Generator(self.device).manual_seed(seed)
-        self._aim([job.unit.columns for job in jobs])
+        self._select([job.unit.columns for job in jobs])
         shares = tensor((self.counts + 0.5) / (len(rows) + 1), self.device).float()
         biases = shares.logit() if self.targets.schema.is_tags else shares.log()
         width = self._inputs(self.job.data.features.take(rows[:1])).shape[-1]
@@ -159,7 +178,7 @@ class _Trainer:
         self.optimizer = networks.AdamW(networks.stack(first), head.learning_rate)
         self.mixed = _has_bfloat16(self.device)
 
-    def _aim(self, columns: list[np.ndarray]) -> None:
+    def _select(self, columns: list[np.ndarray]) -> None:
         """Lay the outputs of units with the targets `columns` side by side."""
         every = self.job.data.targets
         self.columns, self.targets = columns, every.select(np.concatenate(columns))
@@ -170,7 +189,7 @@ class _Trainer:
 
     def keep(self, places: list[int]) -> None:
         self.optimizer.keep(places)
-        self._aim([self.columns[place] for place in places])
+        self._select([self.columns[place] for place in places])
 
     def _inputs(self, block: Matrix) -> Tensor:
         return self.head.embed(self.job.shared.model, block, self.device)
@@ -184,24 +203,32 @@ class _Trainer:
             mixed = self.mixed and not inputs.is_sparse_csr
             with torch.autocast(self.device, torch.bfloat16, enabled=mixed):
                 logits = networks.forward_stack(weights, inputs, self.head.dropout, self.generator)
-            losses = self._losses(logits, rows)
+            losses = self._losses(self._joined(logits), rows)
             self.optimizer.step(losses.sum() / size)
             totals += losses.detach()
         return self._by_unit(totals / len(self.rows))
 
     @torch.no_grad()
-    def watched_losses(self, watch: np.ndarray) -> list[float]:
-        totals = torch.zeros(sum(self.widths), device=self.device)
-        for rows, block in self.job.data.features.blocks(watch, self.head.batch_size):
-            logits = networks.forward_stack(self.optimizer.weights, self._inputs(block))
+    def validate(self, valid: np.ndarray) -> list[tuple[float, np.ndarray]]:
+        """Each unit's mean loss of a row, and its scores."""
+        totals, scores = torch.zeros(sum(self.widths), device=self.device), []
+        for rows, block in self.job.data.features.blocks(valid, self.head.batch_size):
+            logits = self._joined(
+                networks.forward_stack(self.optimizer.weights, self._inputs(block))
+            )
             totals += self._losses(logits, rows)
-        return self._by_unit(totals / len(watch))
+            scores.append(probabilities(logits, self.targets.schema))
+        by_unit = np.split(np.concatenate(scores), np.cumsum(self.widths)[:-1], axis=1)
+        return list(zip(self._by_unit(totals / len(valid)), map(np.copy, by_unit), strict=True))
 
-    def _losses(self, stacked: Tensor, rows: np.ndarray) -> Tensor:
+    def _joined(self, stacked: Tensor) -> Tensor:
+        """(rows, outputs) logits, without the stack's padding."""
+        pairs = zip(stacked.unbind(), self.widths, strict=True)
+        return torch.cat([unit[:, :width] for unit, width in pairs], 1)
+
+    def _losses(self, logits: Tensor, rows: np.ndarray) -> Tensor:
         """(outputs,) summed over `rows`."""
-        own = [unit[:, :width] for unit, width in zip(stacked.unbind(), self.widths, strict=True)]
-        targets = self.targets.take(rows)
-        return _cell_losses(self.head.loss, torch.cat(own, 1), targets, self.propensity).sum(0)
+        return _cell_losses(self.head.loss, logits, self.targets.take(rows), self.propensity).sum(0)
 
     def _by_unit(self, losses: Tensor) -> list[float]:
         return [float(part.sum()) for part in losses.cpu().split(self.widths)]
@@ -232,6 +259,11 @@ def _cell_losses(loss: str, logits: Tensor, targets: Targets, propensity: Tensor
     if targets.unknown.nnz:
         cells = cells.masked_fill(tensor(targets.unknown.toarray(), device), 0)
     return cells
+
+
+def probabilities(logits: Tensor, schema: Schema) -> np.ndarray:
+    scores = logits.sigmoid() if schema.is_tags else class_log_softmax(logits, schema).exp()
+    return scores.cpu().numpy()
 
 
 def class_log_softmax(logits: Tensor, schema: Schema) -> Tensor:

@@ -1,8 +1,8 @@
 """The folder of a fine-tuned backbone. Each file appears whole, and the backbone comes last."""
 
 import json
-import logging
 import re
+from contextlib import suppress
 from typing import Any
 
 from labelfleet.orchestrator import storage
@@ -10,8 +10,6 @@ from labelfleet.orchestrator.storage.folders import FolderKind
 from labelfleet.orchestrator.storage.models import load_model, save_model
 from labelfleet.workers.errors import UserError
 from labelfleet.workers.units import Model
-
-log = logging.getLogger(__name__)
 
 FORMAT = 1
 BACKBONE, CHECKPOINT, SUMMARY = "backbone.safetensors", "checkpoint.safetensors", "summary.json"
@@ -41,17 +39,13 @@ class BackboneFolder:
         """The last checkpoint, if its data and settings have the fingerprint `name`."""
         if not self.holds(CHECKPOINT):
             return None
-        try:
-            state = self._load(CHECKPOINT)
-        except UserError:
-            log.warning("The checkpoint in %s is damaged; starting again.", self.folder)
-            return None
-        if state.info.get("fingerprint") == name:
-            return state
+        with suppress(UserError):  # then the file is damaged, or another program's
+            if (state := self._load(CHECKPOINT)).info.get("fingerprint") == name:
+                return state
         if not overwrite:
             raise UserError(
-                f"{self.folder} holds an unfinished fine-tuning of other data or settings. Repeat "
-                "its command to resume it, or add --overwrite to start again."
+                f"{self.folder} holds a {CHECKPOINT} of other data or settings, or a damaged one. "
+                "Repeat its command to resume it, or add --overwrite to start again."
             )
         return None
 

@@ -27,12 +27,16 @@ class SearchOptions:
         default=True,
         flag="--early-stopping/--no-early-stopping",
     )
+    track: str | None = described("Log each trial's scores there.", "tensorboard|mlflow")
 
     def __post_init__(self) -> None:
         if self.search not in (None, *SEARCHES):
             raise UserError(f"--search must be grid, random or optuna, not {self.search}.")
-        if self.search == "optuna" and not importlib.util.find_spec("optuna"):
-            raise UserError("--search optuna needs Optuna: pip install 'labelfleet[optuna]'.")
+        if self.track not in (None, "tensorboard", "mlflow"):
+            raise UserError(f"--track must be tensorboard or mlflow, not {self.track}.")
+        for flag, extra in (("--search", self.search), ("--track", self.track)):
+            if extra in ("optuna", "mlflow") and not importlib.util.find_spec(extra):
+                raise UserError(f"{flag} {extra} needs: pip install 'labelfleet[{extra}]'.")
         if self.trials is not None and not 1 <= self.trials <= MOST_TRIALS:
             raise UserError(f"--trials must lie from 1 to {MOST_TRIALS:,}, not {self.trials}.")
         if self.time_budget is not None and not 0 < self.time_budget < math.inf:

@@ -14,20 +14,13 @@ WINDOWS = [8, 16, 32, 64]
 LOSSES = ["bce", "propensity", "asymmetric"]
 HIDDEN = [128, 512]  # swept in place of the window, where there are no maps
 # These say what is measured, and on which rows.
-YARDSTICK = ("optimize", "validation", "labels.subset", "labels.count")
-KEPT_BY_REFERENCE = ("features", "labels", "validation", "optimize", "seed")
+EVALUATION_KEYS = ("optimize", "validation", "labels.subset", "labels.count")
+KEPT_BY_DEFAULT = ("features", "labels", "validation", "optimize", "seed")
 
 
 @dataclass(frozen=True)
-class Candidate:
-    point: Point  # as it was drawn; empty for the reference
-    changes: Point  # the part of it that has an effect
-    recipe: Recipe
-
-
-@dataclass(frozen=True)
-class Family:
-    """The recipes that a sweep's points make of one recipe and its `--set` keys."""
+class BaseRecipe:
+    """The recipe and the `--set` keys that each point of a space varies."""
 
     start: Recipe
     fixed: dict[str, Any]
@@ -37,63 +30,67 @@ class Family:
         """Unchecked, since a fixed key may get its effect from the space."""
         return vary(self.start, self.fixed)
 
-    def candidate(self, point: Point) -> Candidate:
-        """A key is left out where it has no effect, as a loss is with a kernel head."""
+    def recipe(self, point: Point) -> Recipe:
+        """The empty point is the `default` recipe, on the others' features, labels and rows."""
+        if point:
+            return load_recipe(vary(self.start, {}), self._effective(point))
+        own = flatten(self.common.model_dump())
+        kept = {key: value for key, value in own.items() if _under(key, KEPT_BY_DEFAULT)}
+        return vary(load_recipe("default"), kept)
+
+    def changes(self, point: Point) -> Point:
+        effective = self._effective(point)
+        return {key: value for key, value in point.items() if key in effective}
+
+    def _effective(self, point: Point) -> Point:
+        """Without the keys that have no effect, such as a loss with a kernel head."""
         settings = self.fixed | point
         loose = vary(self.start, settings)
         if loose.method == "auto" and any(_under(key, CLUSTER_KEYS) for key in settings):
             loose = vary(loose, {"method": "clusters"})
         unused = tuple(unused_keys(loose))
-        kept = {key: value for key, value in settings.items() if not _under(key, unused)}
-        changes = {key: value for key, value in point.items() if key in kept}
-        return Candidate(point, changes, load_recipe(vary(self.start, {}), kept))
+        return {key: value for key, value in settings.items() if not _under(key, unused)}
 
     def probe(self, space: Space) -> list[Recipe]:
         """Recipes that stand for all of `space`; a mistake in it is refused here."""
-        yardstick: tuple[str, ...] = YARDSTICK
+        evaluation: tuple[str, ...] = EVALUATION_KEYS
         if self.common.labels.subset != "all":
-            yardstick += ("seed", "labels.min_count")  # they choose the subset
+            evaluation += ("seed", "labels.min_count")  # they choose the subset
         for key in space.axes:
             if key in self.fixed:
                 raise UserError(f"{key} is in the space and is also set; leave out one of them.")
-            if _under(key, yardstick):
+            if _under(key, evaluation):
                 raise UserError(
                     f"{key} cannot be swept, since trials would be measured in different ways; "
                     f"fix it with --set {key}=VALUE."
                 )
-        recipes = [self.candidate(point).recipe for point in space.probes()]
+        recipes = list(map(self.recipe, space.probes()))
         used = {key for recipe in recipes for key in recipe.given}
         for key, value in (self.fixed | next(space.probes())).items():
             if key not in used:
                 load_recipe(recipes[0], {key: value})  # refuses it, and says what to set with it
         return recipes
 
-    def with_default_space(self, has_images: bool, is_tags: bool) -> tuple["Family", Space]:
+    def with_default_space(self, has_images: bool, is_tags: bool) -> tuple["BaseRecipe", Space]:
         """The window against the loss, with the paper's head; on a table, a dense head."""
         if not method_of(self.common).has_clusters:
             raise UserError(
                 f"Give --space FILE to sweep method={self.common.method}, with lines such as "
                 "`base.kind: [logistic, extra_trees]`."
             )
-        family = self
+        base = self
         if self.start.head.kind == "kernel":
             head = {"head.kind": "conv" if has_images else "dense"}
-            family = replace(self, fixed=head | self.fixed)
+            base = replace(self, fixed=head | self.fixed)
         axes: dict[str, Any] = {"head.hidden": HIDDEN}
-        if family.common.reads_maps:
+        if base.common.reads_maps:
             axes = {"pooling.window": WINDOWS}
         if is_tags:
             axes["head.loss"] = LOSSES
-        left_out = (*family.fixed, *unused_keys(family.common))
+        left_out = (*base.fixed, *unused_keys(base.common))
         if not (axes := {key: v for key, v in axes.items() if not _under(key, left_out)}):
             raise UserError("These settings leave nothing to sweep; give --space FILE.")
-        return family, Space(axes)
-
-    def reference(self) -> Candidate:
-        """The `default` recipe, on the same backbone pass, labels and rows as the others."""
-        own = flatten(self.common.model_dump())
-        kept = {key: value for key, value in own.items() if _under(key, KEPT_BY_REFERENCE)}
-        return Candidate({}, {}, vary(load_recipe("default"), kept))
+        return base, Space(axes)
 
 
 def _under(key: str, sections: tuple[str, ...]) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from labelfleet.orchestrator import storage
 from labelfleet.orchestrator.config.effect import lies_under
 from labelfleet.orchestrator.config.loading import parse_yaml
+from labelfleet.orchestrator.workflows.sweeps.options import MOST_TRIALS
 from labelfleet.workers.errors import UserError
 
 Point = dict[str, Any]
@@ -53,17 +54,20 @@ class Space:
         return [key for key, axis in self.axes.items() if isinstance(axis, Range)]
 
     @property
-    def _landmarks(self) -> dict[str, list[Any]]:
+    def _values(self) -> dict[str, list[Any]]:
         """Each key's values; of a range, its ends."""
         return {k: [a.low, a.high] if isinstance(a, Range) else a for k, a in self.axes.items()}
 
-    @property
-    def grid_size(self) -> int:
-        return math.prod(map(len, self._landmarks.values()))
-
     def grid(self, seed: int) -> Iterator[Point]:
         """Shuffled: were the values tried from worst to best, none would be stopped early."""
-        points = list(_product(self._landmarks))
+        if self.ranges:
+            raise UserError(f"A grid needs a list for {self.ranges[0]}; use --search random.")
+        if (size := math.prod(map(len, self._values.values()))) > MOST_TRIALS:
+            raise UserError(
+                f"The grid has {size:,} points, past the limit of {MOST_TRIALS:,}; "
+                "use --search random."
+            )
+        points = list(_product(self._values))
         return (points[index] for index in np.random.default_rng(seed).permutation(len(points)))
 
     def draws(self, seed: int) -> Iterator[Point]:
@@ -76,8 +80,8 @@ class Space:
 
     def probes(self) -> Iterator[Point]:
         """A few points that have every structure, each with every value of every other key."""
-        structural = {k: v for k, v in self._landmarks.items() if _is_structural(k)}
-        others = {k: v for k, v in self._landmarks.items() if k not in structural}
+        structural = {k: v for k, v in self._values.items() if _is_structural(k)}
+        others = {k: v for k, v in self._values.items() if k not in structural}
         if (count := math.prod(map(len, structural.values()))) > MOST_STRUCTURES:
             raise UserError(
                 f"{', '.join(structural)} make {count:,} combinations, past the limit of "

@@ -1,96 +1,84 @@
-"""The driver's side of a sweep, on any engine: what to try next, and which trials to stop."""
+"""The driver's record of a sweep's trials: one file each, from which a sweep resumes."""
 
+import json
 import logging
 import math
+import re
 import time
-from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
 
-import numpy as np
-
-from labelfleet.orchestrator.config.recipe import Recipe
-from labelfleet.orchestrator.methods.table import method_of
-from labelfleet.orchestrator.workflows.sweeps.attempts import Order, Outcome
-from labelfleet.orchestrator.workflows.sweeps.search import Search, SearchOptions
-from labelfleet.orchestrator.workflows.sweeps.trials import Journal, Trial
+from labelfleet.orchestrator import storage
+from labelfleet.orchestrator.engines.experiment import Config, Result
+from labelfleet.orchestrator.runs.leaderboard import Trial
+from labelfleet.orchestrator.workflows.sweeps.search import Search
 
 log = logging.getLogger(__name__)
 
-FIRST_RUNG_EPOCHS = 3
-REDUCTION = 3  # one trial in so many passes a rung, and the next rung is so many times as long
-# Each fit starts afresh, so a short one must be much shorter than the whole to be worth it.
-SHORTER_BY = 4
-
-
-def rung_epochs(recipe: Recipe) -> tuple[int, ...]:
-    """The short fits of a recipe. Only neural heads have any; other models are fitted whole."""
-    if not method_of(recipe).has_epochs:
-        return ()
-    rungs = (FIRST_RUNG_EPOCHS * REDUCTION**power for power in range(10))
-    return tuple(epochs for epochs in rungs if epochs * SHORTER_BY <= recipe.head.epochs)
-
-
-def passes(score: float, rivals: list[float]) -> bool:
-    """Asynchronous successive halving: is `score` in the best third of those at its rung so far?"""
-    return not rivals or bool(score >= np.quantile(rivals, 1 - 1 / REDUCTION))
+TRIALS = "trials"
+TRIAL_FILE = re.compile(rf"([0-9a-f]{{32}})-\d+\.json(\.\w+\{storage.PARTIAL_SUFFIX})?")
 
 
 class Study:
-    def __init__(self, search: Search, options: SearchOptions, journal: Journal) -> None:
-        self.search, self.options, self.journal = search, options, journal
-        # A failure may have been the machine's, so such a trial runs again.
-        self.trials = {
-            number: trial
-            for number, trial in journal.load().items()
-            if number < search.count and trial.status != "failed"
-        }
-        self.left = search.count - len(self.trials)
+    """`name` is a fingerprint of the data and settings, and starts each file's name."""
+
+    def __init__(self, search: Search, time_budget: float | None, folder: str, name: str) -> None:
+        self.search, self.folder, self.name = search, storage.join(folder, TRIALS), name
+        self.time_budget, self.deadline = time_budget or math.inf, math.inf
+        self.trials: dict[int, Trial] = {}
+        self.others = 0  # trials of other data or settings
+        for file in storage.list_files(self.folder):
+            with suppress(ValueError, TypeError, KeyError):  # damaged, so the trial runs again
+                record = json.loads(storage.read_bytes(storage.join(self.folder, file)))
+                if record["status"] == "failed":  # perhaps the machine's fault, so it runs again
+                    continue
+                if not file.startswith(name):
+                    self.others += 1
+                elif record["number"] < search.count:
+                    self.trials[record["number"]] = Trial(**record)
+        self.waiting = [number for number in range(search.count) if number not in self.trials]
         if self.trials:
             log.info("Resuming: %d of %d trials are done.", len(self.trials), search.count)
 
-    def orders(self) -> Iterator[Order]:
-        """Take each one only when it can start, so that it profits from the results so far."""
-        deadline = math.inf
-        for number in range(self.search.count):
-            if number in self.trials:
-                continue
-            if time.monotonic() > deadline:
-                log.info("The time budget is spent; no more trials start.")
-                return
-            deadline = min(deadline, time.monotonic() + (self.options.time_budget or math.inf))
-            if not (candidate := self.search.candidate(number, self.trials.values())):
-                return
-            self.trials[number] = Trial(number, candidate.point, candidate.changes)
-            rungs = rung_epochs(candidate.recipe) if self.options.early_stopping else ()
-            yield Order(number, candidate.recipe, rungs)
+    def suggest(self) -> tuple[int, Config] | None:
+        if self.waiting and time.monotonic() > self.deadline:
+            log.info("The time budget is spent; no more trials start.")
+            return None
+        self.deadline = min(self.deadline, time.monotonic() + self.time_budget)
+        if not self.waiting:
+            return None
+        number = self.waiting.pop(0)
+        if (point := self.search.point(number, self.trials.values())) is None:
+            return None
+        self.trials[number] = Trial(number, point, self.search.base.changes(point))
+        return number, point
 
-    def report(self, number: int, outcome: Outcome) -> bool:
-        """Take the outcome of one fit; whether the trial goes on to its next."""
+    def report(self, number: int, result: Result) -> None:
         trial = self.trials[number]
-        trial.seconds += outcome.seconds
-        trial.score, trial.epochs, trial.process = outcome.score, outcome.epochs, outcome.process
-        if outcome.score is None:
-            trial.status, trial.error = "failed", outcome.error
-        elif outcome.epochs is None:
-            trial.status, trial.reported = "finished", outcome.reported
-        else:
-            rung = outcome.rung
-            del trial.rungs[rung:]  # a trial whose node was lost starts again
-            rivals = [one.rungs[rung] for one in self.trials.values() if len(one.rungs) > rung]
-            trial.rungs.append(outcome.score)
-            if passes(outcome.score, rivals):
-                return True
-            trial.status = "stopped"
-        self.journal.save(trial)
+        if "epoch" in result:  # a trial whose node was lost starts again from the first
+            trial.curve[result["epoch"] - 1 :] = [result["score"]]
+        if not result.get("done"):
+            return
+        trial.score, trial.reported = result.get("score"), result.get("reported")
+        trial.seconds, trial.process = result.get("seconds", 0.0), result.get("process")
+        trial.error = result.get("error", "")
+        trial.status = "failed" if trial.error else "stopped" if "epoch" in result else "finished"
+        location = storage.join(self.folder, f"{self.name}-{number}.json")
+        storage.write_text(location, json.dumps(asdict(trial)))
         done = sum(one.status != "running" for one in self.trials.values())
-        result = trial.error or f"{trial.score:.4f}"
-        log.info("[%d/%d] %s: %s, %s", done, self.search.count, trial.name, trial.state, result)
-        return False
+        outcome = trial.error or f"{trial.score:.4f}"
+        log.info("[%d/%d] %s: %s, %s", done, self.search.count, trial.name, trial.state, outcome)
 
     def ranking(self) -> list[Trial]:
-        """Whole fits first, since a short fit's score is not comparable; failures last."""
+        """Whole fits first, since a stopped trial's score is not comparable; failures last."""
 
-        def merit(trial: Trial) -> tuple[float, float, int]:
-            effort = {"finished": math.inf, "stopped": len(trial.rungs)}.get(trial.status, 0)
-            return effort, trial.score or 0, -trial.number
+        def key(trial: Trial) -> tuple[float, float, int]:
+            epochs = {"finished": math.inf, "stopped": len(trial.curve)}.get(trial.status, 0)
+            return epochs, trial.score or 0, -trial.number
 
-        return sorted(self.trials.values(), key=merit, reverse=True)
+        return sorted(self.trials.values(), key=key, reverse=True)
+
+    def delete_others(self) -> None:
+        for file in storage.list_files(self.folder):
+            if (own := TRIAL_FILE.fullmatch(file)) and (own[1] != self.name or own[2]):
+                storage.delete(storage.join(self.folder, file))

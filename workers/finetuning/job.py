@@ -1,4 +1,4 @@
-"""What the workers are given, and what they tell the driver. Light to import."""
+"""What the workers are given, and how they report. Light to import."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from labelfleet.workers.vision.preprocessing import Preprocessing
 
 # A checkpoint's arrays are named by one of these and a key.
 CURRENT, BEST, OPTIMIZER = "current/", "best/", "optimizer/"
+# Takes metrics and, after an epoch, a checkpoint. Every worker must call it equally often.
+Report = Callable[[dict[str, Any], Model | None], None]
 
 
 @dataclass(frozen=True)
@@ -28,44 +30,15 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Assignment:
+class FinetuneJob:
     name: str
     weights: Mapping[str, np.ndarray]
     preprocessing: Preprocessing
     schedule: Schedule
-    pictures: Features  # shards from `decode_shard`
+    pictures: Features  # each row is a (height, width, 3) uint8 array
     targets: Targets
-    watched: np.ndarray  # (rows,) True for rows that are not learned from, and choose the epoch
-    judge: Callable[[np.ndarray], float]  # the watched rows' scores to a metric; higher is better
-
-
-@dataclass(frozen=True)
-class Started:
-    epochs_done: int
-
-
-@dataclass(frozen=True)
-class Advanced:
-    rows: int
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    state: Model  # all that resuming needs; its info holds `history` and `best_epoch`
-
-
-@dataclass(frozen=True)
-class Finished:
-    digest: str  # of one worker's last weights
-
-
-@dataclass(frozen=True)
-class Refused:
-    message: str  # of a UserError, which starting again would not mend
-
-
-Event = Started | Advanced | Checkpoint | Finished | Refused
-Notify = Callable[[Event], Any]
+    validation: np.ndarray  # (rows,) True for rows that are not learned from, and choose the epoch
+    metric: Callable[[np.ndarray], float]  # of the validation rows' scores; higher is better
 
 
 def under(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

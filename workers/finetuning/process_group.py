@@ -12,11 +12,11 @@ from torch.overrides import TorchFunctionMode
 T = TypeVar("T")
 
 
-class Team:
+class ProcessGroup:
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
 
-    def share(self, places: np.ndarray) -> np.ndarray:
+    def shard(self, places: np.ndarray) -> np.ndarray:
         """This worker's part, which may be empty."""
         return np.array_split(places, self.size)[self.rank]
 
@@ -27,10 +27,10 @@ class Team:
             distributed.all_gather_object(values, value)
         return values
 
-    def join(self, parts: list[T]) -> list[T]:
+    def concatenate(self, parts: list[T]) -> list[T]:
         return [part for theirs in self.gather(parts) for part in theirs]
 
-    def one_batch(self) -> AbstractContextManager[Any]:
+    def sync_batch_norm(self) -> AbstractContextManager[Any]:
         """Within it, batch norm takes its statistics from the rows of all workers."""
         return nullcontext() if self.size == 1 else _SharedStatistics()
 

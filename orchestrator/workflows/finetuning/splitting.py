@@ -15,25 +15,25 @@ from labelfleet.orchestrator.pipeline.splitting import (
 )
 from labelfleet.workers.errors import UserError
 
-WATCHED_SHARE = 0.1  # of the rows that are seen
-MOST_WATCHED_ROWS = 2000
-FEWEST_WATCHED_GROUPS = 2
+VALIDATION_SHARE = 0.1  # of the rows that are seen
+MOST_VALIDATION_ROWS = 2000
+FEWEST_VALIDATION_GROUPS = 2
 
 
 @dataclass(frozen=True)
-class Roles:
-    """Row numbers. A group, or the copies of an image, have one role."""
+class RowSplit:
+    """Row numbers. A group, or the copies of an image, lie in one part."""
 
-    learned: np.ndarray
-    watched: np.ndarray
+    training: np.ndarray
+    validation: np.ndarray
     unseen: np.ndarray
 
     @property
     def seen(self) -> np.ndarray:
-        return np.concatenate([self.learned, self.watched])
+        return np.concatenate([self.training, self.validation])
 
 
-def assign_roles(problem: Problem, start: Pretrained, unseen_share: float, seed: int) -> Roles:
+def split_rows(problem: Problem, start: Pretrained, unseen_share: float, seed: int) -> RowSplit:
     """Rows that the backbone `start` has seen already can only be learned from."""
     known = np.array([digest in start.seen_digests for digest in Images.of(problem.files).digests])
     if problem.named_groups is not None:
@@ -47,7 +47,7 @@ def assign_roles(problem: Problem, start: Pretrained, unseen_share: float, seed:
             f"needs {needed}. `train` learns from fewer with a frozen backbone."
         )
 
-    def deal(rows: np.ndarray, wanted: float, fewest: int) -> np.ndarray:
+    def hold_out(rows: np.ndarray, wanted: float, fewest: int) -> np.ndarray:
         places = stratified_places(problem.targets.take(rows), problem.rows.groups[rows], seed)
         groups = int(places.max()) + 1
         taken = int(np.clip(round(groups * wanted / len(rows)), fewest, groups // 2))
@@ -56,7 +56,9 @@ def assign_roles(problem: Problem, start: Pretrained, unseen_share: float, seed:
     size = len(problem.targets)
     limit = max(100, MOST_SCORED_CELLS // problem.targets.schema.n_outputs)
     # `train` would not score more rows than these.
-    unseen = deal(fresh, min(unseen_share * size, MOST_SCORED_ROWS, limit), FEWEST_GROUPS)
-    wanted = min(WATCHED_SHARE * (size - len(unseen)), MOST_WATCHED_ROWS, limit)
-    watched = deal(np.setdiff1d(fresh, unseen), wanted, FEWEST_WATCHED_GROUPS)
-    return Roles(np.setdiff1d(np.arange(size), np.union1d(unseen, watched)), watched, unseen)
+    unseen = hold_out(fresh, min(unseen_share * size, MOST_SCORED_ROWS, limit), FEWEST_GROUPS)
+    wanted = min(VALIDATION_SHARE * (size - len(unseen)), MOST_VALIDATION_ROWS, limit)
+    validation = hold_out(np.setdiff1d(fresh, unseen), wanted, FEWEST_VALIDATION_GROUPS)
+    return RowSplit(
+        np.setdiff1d(np.arange(size), np.union1d(unseen, validation)), validation, unseen
+    )
