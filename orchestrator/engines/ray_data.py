@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 import ray
 import ray.data
+from ray import cloudpickle
 from threadpoolctl import threadpool_limits
 
 from labelfleet.orchestrator.engines.base import Task, load_and_apply
@@ -52,7 +54,8 @@ def stream(
         )
         data = data.map_batches(
             _Model,
-            fn_constructor_args=[model, [weights], int(need.cpus)],
+            # As bytes: Ray prints an error if an actor that may restart is given a reference.
+            fn_constructor_args=[model, cloudpickle.dumps(weights), int(need.cpus)],
             compute=pool,
             num_cpus=0 if gpus else need.cpus,
             num_gpus=gpus,
@@ -86,7 +89,8 @@ def _quiet() -> Iterator[None]:
     level = logger.level
     logger.setLevel(logging.CRITICAL)
     try:
-        yield
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            yield
     finally:
         logger.setLevel(level)
 
@@ -107,8 +111,8 @@ def _load(row: pa.Table, load: Task) -> pa.Table:
 
 
 class _Model:
-    def __init__(self, model: Task, weights: list[Any], threads: int) -> None:
-        self.model, self.weights, self.threads = model, ray.get(weights[0]), threads
+    def __init__(self, model: Task, weights: bytes, threads: int) -> None:
+        self.model, self.weights, self.threads = model, ray.get(pickle.loads(weights)), threads
         threadpool_limits(threads)
 
     def __call__(self, row: pa.Table) -> pa.Table:

@@ -49,6 +49,7 @@ class Problem:
     rows: RowConstraints
     named_groups: np.ndarray | None  # as in `Dataset.groups`
     encoder: TableEncoder | None
+    digests: np.ndarray | None  # (rows,) of a table's rows
     skipped: Sequence[str] = ()  # ids of images that could not be read
 
     @property
@@ -117,15 +118,13 @@ def assemble(files: list[Dataset], workspace: Workspace) -> Problem:
         files = [files[0].take(_apart(*files)), files[1]]
     first, size = files[0], sum(map(len, files))
     encoder = None if first.table is None else fit_encoder(first.table, workspace)
-    copies: Any = Images.of(files).digests
-    if encoder is not None:
-        digests = [row_digests(encoder, file.table, workspace) for file in files]
-        copies = repeated_rows(np.concatenate(digests))
+    digests = encoder and np.concatenate([row_digests(encoder, f.table, workspace) for f in files])
+    copies = Images.of(files).digests if digests is None else repeated_rows(digests)
     parts = [file.groups for file in files if file.groups is not None]
     named = np.concatenate(parts) if len(parts) == len(files) else None
     valid = np.arange(size) >= len(first) if len(files) > 1 else None
     rows = RowConstraints(join_groups(size, copies, named), valid)
-    return Problem(first, files, _joined_targets(files), rows, named, encoder)
+    return Problem(first, files, _joined_targets(files), rows, named, encoder, digests)
 
 
 def _targets(data: Dataset) -> Targets:

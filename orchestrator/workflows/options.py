@@ -55,6 +55,9 @@ class TrainOptions:
 class PredictOptions:
     top_k: int | None = described("Give each row its K best tags.", "K")
     skip_bad_images: bool = described(SKIP_BAD_IMAGES, default=False)
+    threshold: float | None = described("Give only labels that score at least T.", "T")
+    min_precision: float | None = described("Give as many labels as keep this share right.", "P")
+    min_recall: float | None = described("Give enough labels to find this share of them.", "R")
 
 
 @dataclass(frozen=True)
