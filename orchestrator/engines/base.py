@@ -30,6 +30,10 @@ class Engine(ABC):
     def slots(self, gpu: bool) -> int:
         """How many tasks can run at once."""
 
+    def machines(self, gpu: bool) -> int:
+        """How many nodes can run tasks or, for tasks on a GPU, how many GPUs there are."""
+        return 1
+
     @property
     def cpu_formats(self) -> CpuFormats:
         """The number formats that are fast on every CPU that runs tasks."""

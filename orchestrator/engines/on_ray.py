@@ -42,6 +42,11 @@ class RayEngine(Engine):
     def slots(self, gpu: bool) -> int:
         return max(1, current_capacity().slots(Amount(1, self.gpus_per_task * gpu)))
 
+    def machines(self, gpu: bool) -> int:
+        need = Amount(1, self.gpus_per_task * gpu)
+        nodes = [node for node in current_capacity().nodes if node.holds(need)]
+        return max(1, int(sum(node.gpus for node in nodes)) if need.gpus else len(nodes))
+
     @cached_property
     def cpu_formats(self) -> CpuFormats:
         answers = [cpu_formats()] if self.embedded else ray_probes.ask_nodes(cpu_formats)
