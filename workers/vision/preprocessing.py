@@ -22,10 +22,13 @@ class Preprocessing:
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
-    def pixels(self, data: bytes) -> np.ndarray:
+    def pixels(self, data: bytes, max_pixels: int | None = None) -> np.ndarray:
         """(height, width, 3) uint8."""
         # Stretching enlarges the short side most, so it needs more of the original.
-        image = decode(data, self.size * (2 if self.fit == "stretch" else 1))
+        side = self.size * (2 if self.fit == "stretch" else 1)
+        return np.asarray(decode(data, side, self.resized, max_pixels))
+
+    def resized(self, image: Image.Image) -> Image.Image:
         image = image.resize(
             self._shape(image), Image.Resampling[self.interpolation.upper()], reducing_gap=3.0
         )
@@ -33,7 +36,7 @@ class Preprocessing:
             across, down = self.size - image.width, self.size - image.height
             left, top = across // 2, down // 2
             image = ImageOps.expand(image, (left, top, across - left, down - top))
-        return np.asarray(image)
+        return image
 
     def _shape(self, image: Image.Image) -> tuple[int, int]:
         if self.fit == "stretch":

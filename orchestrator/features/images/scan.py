@@ -13,10 +13,11 @@ from labelfleet.orchestrator.engines import progress
 from labelfleet.orchestrator.features.images.stamps import ScanMemo
 from labelfleet.orchestrator.features.workspace import Workspace
 from labelfleet.workers.errors import UserError
-from labelfleet.workers.vision.decoding import DECODER_VERSION, decode
+from labelfleet.workers.vision.decoding import decode, may_be_deep
 
 log = logging.getLogger(__name__)
 
+SCAN_VERSION = 2  # raise it when what a scan finds in the same file changes
 FOUND = np.dtype([("digest", "S32")])
 FEWEST_IN_A_TASK, MOST_IN_A_TASK = 8, 512
 OBJECTS_AT_ONCE = 32
@@ -30,7 +31,12 @@ class CheckedImages:
 
 
 def content_digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]
+    """Hexadecimal; in capitals for deep images, whose features were once cached from wrong pixels.
+
+    Compare in lower case with digests that a run or a backbone has stored.
+    """
+    digest = hashlib.sha256(data).hexdigest()[:32]
+    return digest.upper() if may_be_deep(data) else digest
 
 
 def reading_threads(paths: Sequence[str]) -> int:
@@ -39,7 +45,7 @@ def reading_threads(paths: Sequence[str]) -> int:
 
 def check_images(paths: Sequence[str], workspace: Workspace) -> CheckedImages:
     """Tasks read and decode every image, but for those that the cache knows to be unchanged."""
-    memo, problems = ScanMemo(paths, FOUND, DECODER_VERSION, workspace.cache), dict[int, str]()
+    memo, problems = ScanMemo(paths, FOUND, SCAN_VERSION, workspace.cache), dict[int, str]()
     found, new = memo.records["found"], np.flatnonzero(~memo.known)
     if len(new):
         engine, files = workspace.engine(), [paths[row] for row in new.tolist()]
@@ -86,7 +92,7 @@ def scan_images(paths: Sequence[str], *, device: str) -> tuple[np.ndarray, dict[
         try:
             if isinstance(content, str):
                 raise ValueError(content)
-            decode(content, 32)
+            decode(content, 32, lambda picture: picture.crop((0, 0, 1, 1)))
             found[place] = (content_digest(content),)
         except (OSError, ValueError) as error:
             problems[place] = str(error) or "cannot be decoded"

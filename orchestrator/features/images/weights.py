@@ -74,7 +74,7 @@ def load_pretrained(name: str, settings: ImageFeatures) -> Pretrained:
         fingerprint(weights),
         weights,
         from_hub=not tuned and settings.weights is None,
-        seen_digests=frozenset(bytes(arrays.get(SEEN_DIGESTS, b"")).decode().split()),
+        seen_digests=frozenset(bytes(arrays.get(SEEN_DIGESTS, b"")).decode().lower().split()),
         seen_groups=frozenset(map(int, arrays.get(SEEN_GROUPS, ()))),
     )
 
