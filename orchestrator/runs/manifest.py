@@ -15,17 +15,20 @@ from labelfleet.orchestrator.features.tables.encoder import TableEncoder
 from labelfleet.orchestrator.methods.table import method_of
 from labelfleet.orchestrator.pipeline.fitted import Fitted, Member
 from labelfleet.orchestrator.runs.model_files import MANIFEST, ModelFiles
-from labelfleet.orchestrator.runs.run import StoredRun
+from labelfleet.orchestrator.runs.run import TRAINED_ROWS, StoredRun
+from labelfleet.orchestrator.runs.trained_rows import TrainedRows
 from labelfleet.orchestrator.scoring.decisions import Rule
+from labelfleet.orchestrator.storage.models import save_model
 from labelfleet.orchestrator.storage.third_party import library_versions
 from labelfleet.workers.errors import UserError
 from labelfleet.workers.targets import Schema
 
-FORMAT = 1
+FORMAT = 2
+_ADDED_IN_FORMAT_2 = ("knows_its_rows",)
 _LIBRARIES = ("labelfleet", "torch", "timm", "scikit-learn", "numpy")
 
 
-def save_run(run: StoredRun, extra_files: Mapping[str, str]) -> None:
+def save_run(run: StoredRun, trained: TrainedRows, extra_files: Mapping[str, str]) -> None:
     """Finish `run.folder`, which has its model files, and drop what it no longer needs."""
     fitted = run.fitted
     manifest = {
@@ -42,6 +45,7 @@ def save_run(run: StoredRun, extra_files: Mapping[str, str]) -> None:
         "counts": fitted.counts.tolist(),
         "training_rows": fitted.training_rows,
         "summary": run.summary,
+        "knows_its_rows": run.knows_its_rows,
     }
     left_out = [] if run.backbones else ["features"]
     texts = {
@@ -50,16 +54,19 @@ def save_run(run: StoredRun, extra_files: Mapping[str, str]) -> None:
         **extra_files,
         MANIFEST: json.dumps(manifest),
     }
+    save_model(storage.join(run.folder, TRAINED_ROWS), trained.to_model())
     for name, text in texts.items():
         storage.write_text(storage.join(run.folder, name), text)
     kept = {name for member in fitted.members for name in member.files}
-    ModelFiles(run.folder).keep_only(kept | {one["digest"] for one in run.backbones})
+    kept |= {one["digest"] for one in run.backbones}
+    ModelFiles(run.folder).keep_only(kept)
 
 
 def _describe(member: Member) -> dict[str, Any]:
     plain = {
         key: getattr(member, key) for key in ("changes", "merge", "weight", "files", "seconds")
     }
+    plain |= {"block": block} if (block := getattr(member, "block", None)) else {}
     return plain | {"columns": [columns.tolist() for columns in member.columns]}
 
 
@@ -108,5 +115,6 @@ def _open(folder: str, manifest: dict[str, Any]) -> StoredRun:
     counts = np.array(manifest["counts"])
     fitted = Fitted(schema, members, Rule(**manifest["rule"]), counts, manifest["training_rows"])
     encoder = manifest["encoder"] and TableEncoder.from_json(manifest["encoder"])
-    rest = (manifest[key] for key in ("layout", "backbones", "label_names", "summary"))
-    return StoredRun(folder, recipe, fitted, encoder, *rest)
+    rest = {key: manifest[key] for key in ("layout", "backbones", "label_names", "summary")}
+    rest |= {key: manifest[key] for key in _ADDED_IN_FORMAT_2 if key in manifest}
+    return StoredRun(folder, recipe, fitted, encoder, **rest)

@@ -4,15 +4,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from labelfleet.orchestrator import storage
 from labelfleet.orchestrator.config.recipe import Recipe
 from labelfleet.orchestrator.features.cache import Cache
 from labelfleet.orchestrator.features.featurizer import Featurizer
 from labelfleet.orchestrator.features.tables.encoder import TableEncoder
 from labelfleet.orchestrator.pipeline.fitted import Fitted
 from labelfleet.orchestrator.runs.model_files import ModelFiles
+from labelfleet.orchestrator.runs.trained_rows import TrainedRows
+from labelfleet.orchestrator.storage.models import load_model
 
 if TYPE_CHECKING:
     from labelfleet.orchestrator.features.images.weights import Pretrained
+
+TRAINED_ROWS = "trained_rows.safetensors"
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,6 +30,7 @@ class StoredRun:
     backbones: list[dict[str, Any]]
     label_names: dict[str, str]
     summary: dict[str, Any]  # as in metrics.json
+    knows_its_rows: bool = False  # a run of format 1 has no TRAINED_ROWS
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -52,6 +58,12 @@ class StoredRun:
         in_int8 = {one["digest"] for one in self.backbones if one.get("precision") == "int8"}
         precision = self.recipe.features.precision
         return Featurizer(self.encoder, Backbones(self._pretrained, precision, cache, in_int8))
+
+    @cached_property
+    def trained_rows(self) -> TrainedRows | None:
+        if not self.knows_its_rows:
+            return None
+        return TrainedRows.from_model(load_model(storage.join(self.folder, TRAINED_ROWS)))
 
     @cached_property
     def _pretrained(self) -> list["Pretrained"]:

@@ -21,6 +21,7 @@ from labelfleet.orchestrator.runs.manifest import save_run
 from labelfleet.orchestrator.runs.model_files import RUN_FOLDER, ModelFiles
 from labelfleet.orchestrator.storage.folders import claim
 from labelfleet.orchestrator.workflows.options import RecipeOptions, TrainOptions
+from labelfleet.orchestrator.workflows.overlap import record_rows
 from labelfleet.orchestrator.workflows.run import Run
 from labelfleet.workers.errors import UserError
 
@@ -84,15 +85,16 @@ class RunWriter:
             model, baseline = figures
             summary |= {"metrics": model.metrics, "baseline": baseline.metrics}
             summary |= {"reported_rows": model.rows, model.details_key: model.details}
-        backbones = []
+        backbones, files = [], ModelFiles(folder)
         if featurizer.backbones is not None:
             from labelfleet.orchestrator.runs.backbones import save_backbone
 
-            used, files = featurizer.backbones.precisions_used, ModelFiles(folder)
+            used = featurizer.backbones.precisions_used
             backbones = [
                 save_backbone(b, used[b.digest], files) for b in featurizer.backbones.backbones
             ]
-        layout, names = problem.data.layout, self.label_names
-        run = Run(folder, recipe, fitted, featurizer.encoder, layout, backbones, names, summary)
-        save_run(run, {REPORT: render_run(run, problem, thumbnails=self.thumbnails)})
+        described = (problem.data.layout, backbones, self.label_names, summary)
+        run = Run(folder, recipe, fitted, featurizer.encoder, *described, knows_its_rows=True)
+        page = render_run(run, problem, thumbnails=self.thumbnails)
+        save_run(run, record_rows(problem, featurizer), {REPORT: page})
         return run
