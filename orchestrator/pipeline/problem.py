@@ -119,12 +119,22 @@ def assemble(files: list[Dataset], workspace: Workspace) -> Problem:
     first, size = files[0], sum(map(len, files))
     encoder = None if first.table is None else fit_encoder(first.table, workspace)
     digests = encoder and np.concatenate([row_digests(encoder, f.table, workspace) for f in files])
-    copies = Images.of(files).digests if digests is None else repeated_rows(digests)
-    parts = [file.groups for file in files if file.groups is not None]
-    named = np.concatenate(parts) if len(parts) == len(files) else None
     valid = np.arange(size) >= len(first) if len(files) > 1 else None
-    rows = RowConstraints(join_groups(size, copies, named), valid)
-    return Problem(first, files, _joined_targets(files), rows, named, encoder, digests)
+    rows = RowConstraints(row_groups(files, digests), valid)
+    return Problem(
+        first, files, _joined_targets(files), rows, _named_groups(files), encoder, digests
+    )
+
+
+def row_groups(files: Sequence[Dataset], digests: np.ndarray | None) -> np.ndarray:
+    """(rows,) one number for rows that belong together. `digests` are those of a table's rows."""
+    copies = Images.of(files).digests if digests is None else repeated_rows(digests)
+    return join_groups(sum(map(len, files)), copies, _named_groups(files))
+
+
+def _named_groups(files: Sequence[Dataset]) -> np.ndarray | None:
+    parts = [file.groups for file in files if file.groups is not None]
+    return np.concatenate(parts) if len(parts) == len(files) else None
 
 
 def _targets(data: Dataset) -> Targets:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 Location: TypeAlias = str | os.PathLike[str]
 SKIP_BAD_IMAGES = "Go on without images that cannot be read."
+THUMBNAILS = "Put small copies of some images in the report."
 LABEL_NAMES = "Pairs of a label and its readable name."
 
 
@@ -48,7 +49,7 @@ class TrainOptions:
     overwrite: bool = described("Replace a finished result in --out.", default=False)
     skip_bad_images: bool = described(SKIP_BAD_IMAGES, default=False)
     label_names: Location | None = described(LABEL_NAMES, "FILE", type=str)
-    thumbnails: bool = described("Put small copies of some images in the report.", default=False)
+    thumbnails: bool = described(THUMBNAILS, default=False)
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,13 @@ class PredictOptions:
     threshold: float | None = described("Give only labels that score at least T.", "T")
     min_precision: float | None = described("Give as many labels as keep this share right.", "P")
     min_recall: float | None = described("Give enough labels to find this share of them.", "R")
+
+
+@dataclass(frozen=True)
+class ReportOptions:
+    report: Location | None = described("Also write a page about these rows.", "FILE", type=str)
+    thumbnails: bool = described(THUMBNAILS, default=False)
+    overwrite: bool = described("Replace a file that is no earlier report.", default=False)
 
 
 @dataclass(frozen=True)
