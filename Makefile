@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench bench-cold
+.PHONY: install demo test test-gpu lint bench bench-cold
 
 install: .venv/installed
 
@@ -15,6 +15,11 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest
+
+# Every path that uses CUDA, with random weights. It fails where there is no GPU.
+test-gpu: install
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU.')"
+	$(BIN)/python -m pytest -m gpu
 
 lint: install
 	$(BIN)/ruff check .

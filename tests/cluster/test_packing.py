@@ -6,8 +6,10 @@ import torch
 from scipy import sparse
 from sklearn.metrics import roc_auc_score
 
+from labelfleet import train
 from labelfleet.orchestrator.config.recipe import ImageFeatures
 from labelfleet.orchestrator.engines.local import LocalEngine
+from labelfleet.orchestrator.features.images import backbones
 from labelfleet.orchestrator.features.images.weights import load_pretrained
 from labelfleet.workers.errors import UserError
 from labelfleet.workers.heads import neural
@@ -102,6 +104,18 @@ def test_featurizing_halves_its_batch_until_it_fits_or_says_that_it_cannot(
         run_task(*task)
 
 
+@pytest.mark.parametrize(
+    "message",
+    ["CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", "CUBLAS_STATUS_ALLOC_FAILED"],
+)
+def test_a_cuda_librarys_failed_allocation_is_out_of_memory(message):
+    def fail(*, device):
+        raise RuntimeError(f"CUDA error: {message}")
+
+    with pytest.raises(UserError, match="ran out of memory"):
+        run_task(fail, 1, "cpu")
+
+
 @pytest.mark.gpu
 def test_a_pack_learns_on_a_gpu():
     x, y = tagged(900)
@@ -128,3 +142,19 @@ def test_ray_tasks_run_on_the_gpu_and_a_full_one_is_a_clear_error():
         assert list(engine.map_in_order(report_device, [()], 1, False)) == ["cpu"]
         with pytest.raises(UserError, match="out of memory with a node to itself"):
             list(engine.map(fill_the_gpu, [()], 1, True))
+
+
+@pytest.mark.gpu
+def test_images_stream_through_actors_on_the_gpu(pictures, tiny, tmp_path, monkeypatch):
+    monkeypatch.setitem(backbones.SHARD_PIXELS, "cuda", 4 * 32**2)
+    settings = tiny | {"features.precision": "float32"}
+    scores = [
+        train(pictures, tmp_path / name, overrides=settings, **places).predict_proba(
+            pictures.parent / "test", **places
+        )
+        for name, places in (
+            ("gpu", {"engine": "ray", "cache": tmp_path / "gpu-cache"}),
+            ("cpu", {"engine": "local", "gpus_per_task": 0}),
+        )
+    ]
+    np.testing.assert_allclose(*scores, atol=0.02)

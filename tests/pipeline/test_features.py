@@ -211,3 +211,10 @@ def test_half_precision_on_a_gpu_is_close_to_float32(photos, vgg_weights):
     settings = {"features.weights": vgg_weights}
     exact = featurize(photos, settings | {"features.precision": "float32"})
     assert_close(featurize(photos, settings, gpu_share=1) ** 2, exact**2, 0.02)
+
+
+@pytest.mark.gpu
+def test_float32_on_a_gpu_is_not_tf32(photos, vgg_weights):
+    settings = {"features.weights": vgg_weights, "features.precision": "float32"}
+    assert_close(featurize(photos, settings, gpu_share=1), featurize(photos, settings), 1e-3)
+    assert not torch.backends.cudnn.allow_tf32
