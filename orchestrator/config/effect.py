@@ -1,6 +1,7 @@
 """Which keys of a recipe have no effect, so that setting one is an error and not a silent no-op."""
 
 from labelfleet.orchestrator.config import chains
+from labelfleet.orchestrator.config.limits import check_ranges
 from labelfleet.orchestrator.config.recipe import Recipe
 from labelfleet.workers.errors import Option, UserError
 
@@ -37,6 +38,7 @@ def unused_keys(recipe: Recipe) -> dict[str, tuple[str, str]]:
 
 
 def check_keys(recipe: Recipe) -> None:
+    check_ranges(recipe)
     for section, (needed, values) in unused_keys(recipe).items():
         if key := _given_under(recipe, section):
             remedy = (Option(needed), f"={values} with it.")

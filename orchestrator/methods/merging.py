@@ -18,6 +18,8 @@ def merge_scores(
     (average), or when most do (majority). A vote counts the units' own decisions, and their mean
     score as one more, which breaks ties.
     """
+    if merge == "joint":  # the units have no scores of their own
+        return np.zeros((0, 0), np.float32)
     outputs = [schema.outputs(targets) for targets in columns]
     holders = np.bincount(np.concatenate(outputs), minlength=schema.n_outputs)
     if merge == "majority" and holders.max() > 1:

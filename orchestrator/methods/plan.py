@@ -7,10 +7,11 @@ from typing import Any, Literal
 import numpy as np
 
 from labelfleet.orchestrator.config.recipe import Recipe
+from labelfleet.orchestrator.engines.base import Engine
 from labelfleet.workers.targets import Targets
 from labelfleet.workers.units import Learner, TrainingData, Unit
 
-Merge = Literal["indicator", "average", "majority", "vote"]
+Merge = Literal["indicator", "average", "majority", "vote", "joint"]
 # Enough out-of-fold rows for steady thresholds. Each further fold would cost one more fit.
 OUT_OF_FOLD_ROWS = 2000
 
@@ -43,12 +44,20 @@ class Method(ABC):
     @abstractmethod
     def plan(self, data: TrainingData, learner: Learner) -> Plan: ...
 
+    def plan_on(self, engine: Engine, handle: Any, data: TrainingData, learner: Learner) -> Plan:
+        """For a method whose planning reads the features. `handle` is the engine's, of `data`."""
+        return self.plan(data, learner)
+
     @abstractmethod
     def seconds(self, targets: Targets, width: int) -> float:
         """Roughly, the core-seconds of one fit to rows of `width` features that are not zero."""
 
     def check_memory(self, targets: Targets, width: int) -> None:  # noqa: B027
         """Refuse a model that the driver, which gathers every unit's weights, could not hold."""
+
+    def cells_a_row(self, targets: Targets) -> int:
+        """About how many scores a row gets."""
+        return targets.schema.n_outputs
 
     def held_out_rows(self, rows: int) -> int:
         """How many held-out scores it can afford; 0 stands for one fold."""

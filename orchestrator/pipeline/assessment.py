@@ -5,15 +5,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from labelfleet.orchestrator.config.recipe import Recipe
 from labelfleet.orchestrator.data.alignment import align_targets
 from labelfleet.orchestrator.pipeline.fitted import Fitted
 from labelfleet.orchestrator.pipeline.inference import Scores
+from labelfleet.orchestrator.scoring.cells import widened
 from labelfleet.orchestrator.scoring.counts import known_targets
 from labelfleet.orchestrator.scoring.decisions import Rule, tune_rule
 from labelfleet.orchestrator.scoring.metrics import Block, Evaluation, evaluate_in_parts
 from labelfleet.workers.errors import UserError
+from labelfleet.workers.features import Matrix
 from labelfleet.workers.targets import Schema, Targets
 
 
@@ -29,7 +32,7 @@ def in_scope(targets: Targets, schema: Schema, recipe: Recipe) -> Targets:
 
 def assess(
     fitted: Fitted,
-    scores: Scores | Callable[[], Iterable[np.ndarray]],
+    scores: Scores | Callable[[], Iterable[Matrix]],
     targets: Targets,
     top_k: int | None = None,
 ) -> Evaluation:
@@ -55,26 +58,24 @@ class _Decisions:
     schema: Schema
     top_k: int | None
 
-    def widened(self, values: np.ndarray, schema: Schema) -> np.ndarray:
+    def widened(self, values: Matrix, schema: Schema) -> Matrix:
         """With zeros for the outputs of `schema` that the model lacks."""
         own = self.schema
         if own.n_outputs == schema.n_outputs:
             return values
         places = schema.offsets[own.owners] + np.arange(own.n_outputs) - own.offsets[own.owners]
-        wide = np.zeros((*values.shape[:-1], schema.n_outputs), values.dtype)
-        wide[..., places] = values
-        return wide
+        return widened(values, places, schema.n_outputs)
 
     def apply(
-        self, scores: Iterable[np.ndarray], targets: Targets, function: Callable[..., Any]
+        self, scores: Iterable[Matrix], targets: Targets, function: Callable[..., Any]
     ) -> Any:
         def blocks() -> Iterator[Block]:
             start, schema = 0, targets.schema
             for block in scores:
                 given = self.rule.decide(block, self.schema, self.top_k)
-                truth = targets.take(slice(start, start + len(block)))
+                truth = targets.take(slice(start, start + block.shape[0]))
                 yield self.widened(block, schema), self.widened(given, schema), truth
-                start += len(block)
+                start += len(truth)
 
         return function(blocks())
 
@@ -91,8 +92,12 @@ def validation_figures(
     # Small differences let a threshold separate equally common labels.
     shares = (fitted.counts + np.linspace(0.5, 0, len(fitted.counts))) / (fitted.training_rows + 1)
 
-    def constant(rows: int) -> np.ndarray:
-        return np.tile(shares.astype(np.float32), (rows, 1))
+    def constant(rows: int) -> Matrix:
+        row = shares.astype(np.float32)[None]
+        if isinstance(held.scores, np.ndarray):
+            return np.repeat(row, rows, 0)
+        row[0, np.argsort(-shares)[np.diff(held.scores.indptr).max(initial=1) :]] = 0
+        return sparse.csr_array(row)[np.zeros(rows, int)]
 
     tuning = targets.take(held.rows[~held.reported]).select(np.arange(len(fitted.schema.names)))
     rule = (

@@ -1,16 +1,22 @@
 """A trained model: its members' scores, merged, and the rule that decides."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from labelfleet.orchestrator.methods.merging import merge_scores
 from labelfleet.orchestrator.methods.plan import Merge
+from labelfleet.orchestrator.pipeline.occurring import mostly_absent, of_all_labels
 from labelfleet.orchestrator.scoring.decisions import Rule
 from labelfleet.workers.features import Matrix
+from labelfleet.workers.joint import JointLearner
 from labelfleet.workers.targets import Schema
 from labelfleet.workers.units import Learner, Model
+
+# The array of a shared model that lists the columns it reads, where it does not read them all.
+USED_FEATURES = "used_features"
 
 
 @dataclass(frozen=True)
@@ -26,14 +32,37 @@ class Member:
     seconds: list[float]  # of each unit's task
     files: list[str]  # the names of the shared model and of each unit's, if they are stored
     weight: float = 1.0
+    folds: list[list[Model]] = field(default_factory=list)  # a joint learner's, until calibrated
 
-    def scores(self, block: Matrix, schema: Schema, device: str) -> np.ndarray:
-        embedded = self.learner.embed(self.shared, block, device)
-        units = (
-            self.learner.score(model, schema.select(columns), embedded, device)
-            for model, columns in zip(self.models, self.columns, strict=True)
-        )
-        return merge_scores(self.merge, schema, self.columns, units)
+    @cached_property
+    def learned(self) -> np.ndarray:
+        """The targets that any unit holds."""
+        return np.flatnonzero(np.bincount(np.concatenate(self.columns)))
+
+    @cached_property
+    def _places(self) -> list[np.ndarray]:
+        return [np.searchsorted(self.learned, columns) for columns in self.columns]
+
+    def cells_a_row(self, schema: Schema) -> int:
+        own = len(self.learned) if schema.is_tags else schema.n_outputs
+        if isinstance(self.learner, JointLearner) and self.learner.cells_a_row(self.shared) < own:
+            return self.learner.cells_a_row(self.shared)
+        return own if mostly_absent(own, schema) else schema.n_outputs
+
+    def scores(self, block: Matrix, schema: Schema, device: str) -> Matrix:
+        if USED_FEATURES in self.shared.arrays:
+            block = block[:, self.shared.arrays[USED_FEATURES]]
+        if isinstance(self.learner, JointLearner):
+            scores = self.learner.score_jointly(self.shared, self.models, self._places, block)
+        else:
+            embedded = self.learner.embed(self.shared, block, device)
+            units = (
+                self.learner.score(model, schema.select(columns), embedded, device)
+                for model, columns in zip(self.models, self.columns, strict=True)
+            )
+            own = schema if len(self.learned) == len(schema.names) else schema.select(self.learned)
+            scores = merge_scores(self.merge, own, self._places, units)
+        return of_all_labels(scores, self.learned, schema)
 
 
 @dataclass(frozen=True)
@@ -41,7 +70,7 @@ class HeldOut:
     """Scores of rows from models that had not seen them."""
 
     rows: np.ndarray
-    scores: np.ndarray  # (rows, outputs)
+    scores: Matrix  # (rows, outputs)
     reported: np.ndarray  # (rows,) True where the row chose nothing
 
 
@@ -55,14 +84,19 @@ class Fitted:
     held_out: HeldOut | None = None  # not kept in a run folder
     tried: list[dict[str, Any]] = field(default_factory=list)  # candidates, with their figures
 
-    def scores(self, block: Matrix, device: str = "cpu") -> np.ndarray:
-        """(rows, outputs) float32 probabilities."""
+    @property
+    def cells_a_row(self) -> int:
+        """The most scores that a block stores for a row."""
+        return max(member.cells_a_row(self.schema) for member in self.members)
+
+    def scores(self, block: Matrix, device: str = "cpu") -> Matrix:
+        """(rows, outputs) float32 probabilities; sparse as `scoring.cells` describes."""
         parts = [one.weight * one.scores(block, self.schema, device) for one in self.members]
         return sum(parts[1:], parts[0])
 
     def without_held_out(self) -> "Fitted":
         return replace(self, held_out=None)
 
-    def decide(self, scores: np.ndarray, top_k: int | None = None) -> np.ndarray:
-        """(rows, outputs) bool."""
+    def decide(self, scores: Matrix, top_k: int | None = None) -> Matrix:
+        """(rows, outputs) bool, sparse if `scores` is."""
         return self.rule.decide(scores, self.schema, top_k)

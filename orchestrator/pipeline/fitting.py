@@ -12,17 +12,22 @@ from labelfleet.orchestrator.config.recipe import Recipe
 from labelfleet.orchestrator.engines.base import Engine
 from labelfleet.orchestrator.methods.candidates import candidates
 from labelfleet.orchestrator.methods.table import method_of
-from labelfleet.orchestrator.pipeline.dispatch import Store, run_plan
+from labelfleet.orchestrator.pipeline.dispatch import Store
 from labelfleet.orchestrator.pipeline.fitted import Fitted, HeldOut, Member
+from labelfleet.orchestrator.pipeline.members import MemberFitter
+from labelfleet.orchestrator.pipeline.occurring import (
+    occurring_features,
+    occurring_labels,
+    with_columns,
+)
 from labelfleet.orchestrator.pipeline.problem import Problem
 from labelfleet.orchestrator.pipeline.splitting import FEWEST_GROUPS, RowConstraints, make_split
 from labelfleet.orchestrator.scoring.counts import DECISION_METRICS, Counts
 from labelfleet.orchestrator.scoring.decisions import Rule, tune_rule
 from labelfleet.orchestrator.scoring.metrics import evaluate
-from labelfleet.orchestrator.storage.fingerprint import fingerprint
-from labelfleet.workers.features import Features
+from labelfleet.workers.features import Features, Matrix
 from labelfleet.workers.targets import Targets
-from labelfleet.workers.units import Split, TrainingData
+from labelfleet.workers.units import Split
 
 log = logging.getLogger(__name__)
 
@@ -53,26 +58,19 @@ def fit_model(
     store: Store | None = None,
 ) -> Fitted:
     """Train `recipe`. `rows` is the split to use, or what a split must respect."""
-    options = candidates(recipe, features, targets)
-    recipes = [vary(recipe, one) for one in options]
     rows = rows or RowConstraints(np.arange(len(targets)))
-    split = rows if isinstance(rows, Split) else choose_split(recipes, targets, rows)
+    used = occurring_features(recipe, features)
+    labels = occurring_labels(recipe, targets, _trainable(rows))
+    features = features if used is None else with_columns(features, used)
+    learned = targets if labels is None else targets.select(labels)
+    options = candidates(recipe, features, learned)
+    recipes = [vary(recipe, one) for one in options]
+    split = rows if isinstance(rows, Split) else choose_split(recipes, learned, rows)
     validate = isinstance(rows, Split) or rows.validate
-    name = fingerprint(features.name or features, targets, split) if store else ""
-    data = TrainingData(engine.share_features(features), targets, split)
-    handle = engine.share(data)
+    fitter = MemberFitter(recipe, features, learned, split, engine, estimator, store)
 
-    def fit(changes: dict[str, Any]) -> tuple[Member, np.ndarray]:
-        method = method_of(vary(recipe, changes))
-        plan = method.plan(data, method.learner(estimator))
-        log.info(
-            "%s: %d tasks on the %s engine (%s).",
-            method.description,
-            -(-len(plan.units) // plan.pack),
-            engine.name,
-            engine.device if plan.learner.uses_gpu else "cpu",
-        )
-        return run_plan(plan, changes, handle, targets.schema, engine, recipe.seed, store, name)
+    def fit(changes: dict[str, Any]) -> tuple[Member, Matrix]:
+        return fitter.restored(*fitter.fit(changes), used, labels, targets.schema)
 
     tuning = Tuning(recipe, targets, split)
     member, scores = fit(options[0])
@@ -102,6 +100,12 @@ def fit_model(
     return Fitted(targets.schema, members, rule, tuning.counts, tuning.rows, kept, tried)
 
 
+def _trainable(rows: RowConstraints | Split) -> np.ndarray:
+    if isinstance(rows, Split):
+        return rows.trainable
+    return np.ones(len(rows.groups), bool) if rows.valid is None else ~rows.valid
+
+
 def choose_split(recipes: list[Recipe], targets: Targets, rows: RowConstraints) -> Split:
     recipe, size, groups, validate = recipes[0], len(targets), rows.groups, rows.validate
     if not validate and len(recipes) == 1 and not method_of(recipe).has_clusters:
@@ -115,6 +119,7 @@ def choose_split(recipes: list[Recipe], targets: Targets, rows: RowConstraints) 
         refit=recipe.validation.refit or "validation.refit" in unused_keys(recipe),
         valid=rows.valid,
         seen_by_backbone=rows.seen_by_backbone,
+        cells_a_row=max(method_of(one).cells_a_row(targets) for one in recipes),
     )
     if validate and not split.scored.any():
         log.warning(
@@ -139,13 +144,13 @@ class Tuning:
         if self.single and tags.min() == 1 and "threshold" not in recipe.given:
             self.threshold = 0.0
 
-    def rule(self, scores: np.ndarray) -> Rule:
+    def rule(self, scores: Matrix) -> Rule:
         rule = Rule(0.5 if self.threshold is None else self.threshold)
         if self.threshold is None and self.has_rows:
             rule = tune_rule(scores[self.mask], self.targets, self.metric)
         return replace(rule, single=bool(self.single))
 
-    def measure(self, scores: np.ndarray) -> float:
+    def measure(self, scores: Matrix) -> float:
         own = scores[self.mask]
         decisions = self.rule(scores).decide(own, self.targets.schema)
         if self.metric in DECISION_METRICS:

@@ -10,8 +10,9 @@ from scipy import sparse
 from labelfleet.orchestrator.data.predictions import Predictions
 from labelfleet.orchestrator.engines.base import Engine
 from labelfleet.orchestrator.pipeline.fitted import Fitted
+from labelfleet.orchestrator.scoring.cells import at, dense, row_numbers
 from labelfleet.orchestrator.scoring.decisions import Rule
-from labelfleet.workers.features import Features
+from labelfleet.workers.features import Features, Matrix
 from labelfleet.workers.targets import Schema
 from labelfleet.workers.units import SCORING_ROWS
 
@@ -28,9 +29,9 @@ class Scores:
     """A model's scores of some rows. Each task has a span of the rows, and scores it in blocks."""
 
     def __init__(self, fitted: Fitted, features: Features, engine: Engine) -> None:
-        self.engine, self.cells = engine, len(features) * fitted.schema.n_outputs
+        self.engine, self.cells = engine, len(features) * fitted.cells_a_row
         self.gpu = any(member.learner.uses_gpu for member in fitted.members)
-        block = int(np.clip(BLOCK_CELLS // fitted.schema.n_outputs, 1, SCORING_ROWS))
+        block = int(np.clip(BLOCK_CELLS // fitted.cells_a_row, 1, SCORING_ROWS))
         # Spans hold whole blocks, so that the number of nodes changes no score.
         step = block * -(-len(features) // (block * TASKS_A_SLOT * engine.slots(self.gpu)))
         edges = [*range(0, len(features), step), len(features)]
@@ -57,8 +58,8 @@ class Scores:
         return self.engine.map_in_order(reduce_scores, calls, len(self.spans), False)
 
     def blocks(self) -> Iterator[np.ndarray]:
-        """The scores themselves, in the driver."""
-        return itertools.chain.from_iterable(self.map(list))
+        """The scores themselves, dense and in the driver."""
+        return map(dense, itertools.chain.from_iterable(self.map(list)))
 
 
 def score_rows(
@@ -79,25 +80,36 @@ def reduce_scores(blocks: Sequence[Any], reducer: Reducer, *arguments: Any, devi
 
 
 def decided_scores(
-    blocks: Iterable[np.ndarray], rule: Rule, schema: Schema, top_k: int | None
+    blocks: Iterable[Matrix], rule: Rule, schema: Schema, top_k: int | None
 ) -> sparse.csr_array:
     """(rows, outputs) the scores of the labels that are given, and no others."""
     parts = []
     for scores in blocks:
         cells = rule.decide(scores, schema, top_k).nonzero()
-        parts.append(sparse.csr_array((scores[cells], cells), scores.shape))
+        parts.append(sparse.csr_array((at(scores, *cells), cells), scores.shape))
     return sparse.vstack(parts, format="csr")
 
 
 def to_predictions(
     schema: Schema, decided: sparse.csr_array, ids: list[str], places: np.ndarray
 ) -> Predictions:
-    """`places` says which of `ids` the rows of `decided` belong to; the others get no labels."""
-    rows = np.repeat(np.arange(decided.shape[0]), np.diff(decided.indptr))
-    order = np.lexsort((-decided.data if schema.is_tags else decided.indices, rows))
-    names = [name for classes in schema.classes or [schema.names] for name in classes]
-    chosen, values = [names[i] for i in decided.indices[order]], decided.data[order].tolist()
+    """`places` says which of `ids` the rows of `decided` belong to; the others get no labels.
+
+    A multi-class target without a decision gets None.
+    """
+    rows, targets = row_numbers(decided), len(schema.names)
+    chosen: list[Any]
+    if schema.classes is None:
+        order = np.lexsort((-decided.data, rows))
+        chosen = [schema.names[label] for label in decided.indices[order].tolist()]
+        values = decided.data[order].tolist()
+    else:
+        names = np.array([name for classes in schema.classes for name in classes], object)
+        cells = np.full((2, decided.shape[0], targets), None)
+        cells[:, rows, schema.owners[decided.indices]] = names[decided.indices], decided.data
+        chosen, values = cells.reshape(2, -1).tolist()
+        rows = np.repeat(np.arange(decided.shape[0]), targets)
     ends = np.searchsorted(places[rows], np.arange(len(ids) + 1))
     spans = list(map(slice, ends[:-1], ends[1:]))
-    targets = None if schema.is_tags else schema.names
-    return Predictions(ids, [chosen[s] for s in spans], [values[s] for s in spans], targets)
+    labels, scores = [chosen[s] for s in spans], [values[s] for s in spans]
+    return Predictions(ids, labels, scores, None if schema.is_tags else schema.names)

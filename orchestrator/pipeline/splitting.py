@@ -11,9 +11,10 @@ from labelfleet.workers.targets import Targets
 from labelfleet.workers.units import Split
 
 FEWEST_GROUPS = 6
-# Validation scores are the one dense rows x labels array, so their size is bounded.
+# Validation scores may be a dense rows x labels array, so their size is bounded.
 MOST_SCORED_CELLS = 2**26
 MOST_SCORED_ROWS = 6000
+MOST_FOLDS = 10
 REPORTED_SHARE = 3  # one scored group in so many chooses nothing
 
 
@@ -72,13 +73,15 @@ def make_split(
     refit: bool = True,
     valid: np.ndarray | None = None,
     seen_by_backbone: np.ndarray | None = None,
+    cells_a_row: int | None = None,
 ) -> Split:
     """Hold out as many folds as it takes to score `wanted_rows`, or else the rows of `valid`.
 
     `seen_by_backbone` marks whole groups that the backbone was tuned on; they are never held out.
+    `cells_a_row` is the number of scores that a row gets, if not one for each output.
     """
-    size = len(targets)
-    limit = int(np.clip(MOST_SCORED_CELLS // targets.schema.n_outputs, 100, MOST_SCORED_ROWS))
+    size, width = len(targets), cells_a_row or targets.schema.n_outputs
+    limit = int(np.clip(MOST_SCORED_CELLS // width, 100, MOST_SCORED_ROWS))
     free = np.arange(size) if seen_by_backbone is None else np.flatnonzero(~seen_by_backbone)
     places, fold, trainable = np.full(size, -1), np.full(size, -1), np.ones(size, bool)
     if len(free):
@@ -93,6 +96,7 @@ def make_split(
         fold_rows = min(fraction * size, limit) if refit else fraction * size
         parts = int(np.clip(round(len(free) / fold_rows), 1, places.max() + 1))
         folds = max(1, round(min(wanted_rows, limit) * parts / len(free))) if refit else 1
+        folds = min(folds, MOST_FOLDS)
         fold[free] = np.where(places[free] % parts < folds, places[free] % parts, -1)
     held = np.flatnonzero(fold >= 0)
     random = np.random.default_rng(seed)

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 
 import numpy as np
+from scipy import sparse
 
+from labelfleet.workers.features import Matrix
 from labelfleet.workers.targets import Targets
 
 
@@ -22,18 +24,17 @@ class Counts:
     label_true: np.ndarray
 
     @classmethod
-    def of(cls, decisions: np.ndarray, targets: Targets) -> "Counts":
-        decisions = decisions & known_outputs(targets) if targets.unknown.nnz else decisions
-        rows, outputs = targets.positives.nonzero()
-        hit = decisions[rows, outputs]
+    def of(cls, decisions: Matrix, targets: Targets) -> "Counts":
+        given, width = known_cells(sparse.csr_array(decisions), targets), targets.schema.n_outputs
+        hits = given.multiply(targets.positives)
         return cls(
             targets.schema.is_tags,
-            np.bincount(rows[hit], minlength=len(targets)),
-            np.count_nonzero(decisions, axis=1),
+            hits.sum(axis=1),
+            given.sum(axis=1),
             np.diff(targets.positives.indptr),
             known_targets(targets),
-            np.bincount(outputs[hit], minlength=targets.schema.n_outputs),
-            np.count_nonzero(decisions, axis=0),
+            np.bincount(hits.nonzero()[1], minlength=width),
+            np.bincount(given.nonzero()[1], minlength=width),
             targets.counts(),
         )
 
@@ -74,6 +75,14 @@ class Counts:
 def known_outputs(targets: Targets) -> np.ndarray:
     """(rows, outputs) bool. It is dense, so pass a block of rows."""
     return ~targets.unknown.toarray()[:, targets.schema.owners]
+
+
+def known_cells(block: sparse.csr_array, targets: Targets) -> sparse.csr_array:
+    """`block` without the cells of blank targets."""
+    if not targets.unknown.nnz:
+        return block
+    blank = targets.unknown if targets.schema.is_tags else targets.unknown[:, targets.schema.owners]
+    return (block - block.multiply(blank).astype(np.float32)).astype(block.dtype).sorted_indices()
 
 
 def known_targets(targets: Targets) -> np.ndarray:

@@ -8,17 +8,14 @@ row's highest boosted score, and a label's `difficulty` comes from its scores al
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from scipy.ndimage import gaussian_filter1d
+from scipy import sparse
 
+from labelfleet.orchestrator.scoring.cells import UNSCORED, packed, row_numbers, unpacked
 from labelfleet.orchestrator.scoring.classes import class_argmax
-from labelfleet.orchestrator.scoring.counts import (
-    DECISION_METRICS,
-    Counts,
-    known_outputs,
-    known_targets,
-)
-from labelfleet.orchestrator.scoring.ranking import top_k
+from labelfleet.orchestrator.scoring.counts import DECISION_METRICS, Counts, known_targets
+from labelfleet.orchestrator.scoring.ranking import best_cells, marked, top_k
 from labelfleet.workers.errors import UserError
+from labelfleet.workers.features import Matrix
 from labelfleet.workers.targets import Schema, Targets
 
 BOOSTS = (0.5, 1.0, 1.25, 1.5, 1.75)
@@ -27,6 +24,8 @@ HIGHEST_DIFFICULTY = 10.0
 RELATIVES = (0.0, 0.25, 0.5, 0.75)
 LABEL_METRICS = ("macro_f1", "label_f1")
 THRESHOLDS = 96
+# A Gaussian of two thresholds' deviation.
+SMOOTHING = np.exp(-(np.arange(-8, 9) ** 2) / 8)
 TINY = 1e-30
 
 
@@ -38,26 +37,42 @@ class Rule:
     curve: dict[str, list[float]] = field(default_factory=dict)  # the metric at each threshold
     factors: list[float] = field(default_factory=list)  # each difficulty ** boost, if boosted
     single: bool = False  # a row gets only its best tag; with a threshold of 0, it always does
+    floor: float = 0.0  # no tag or class is given at a lower score, whatever the rest says
 
-    def decide(self, scores: np.ndarray, schema: Schema, k: int | None = None) -> np.ndarray:
-        """(rows, outputs) bool. `k` takes each row's best k instead."""
+    def decide(self, scores: Matrix, schema: Schema, k: int | None = None) -> Matrix:
+        """(rows, outputs) bool, sparse if `scores` is. `k` takes each row's best k instead."""
+        values, outputs = packed(scores)
         if k is not None:
             check_top_k(k, schema)
-            chosen = np.zeros(scores.shape, bool)
-            np.put_along_axis(chosen, top_k(scores, k), True, 1)
+            chosen = np.zeros(values.shape, bool)
+            np.put_along_axis(chosen, top_k(values, k), True, 1)
+        else:
+            chosen = self._passing(
+                packed(self.boosted(scores))[0] if self.factors else values, schema
+            )
+        chosen &= values >= self.floor
+        if isinstance(scores, np.ndarray):
             return chosen
-        boosted = self.boosted(scores)
+        return unpacked(chosen, outputs, chosen, scores.shape[1])
+
+    def _passing(self, boosted: np.ndarray, schema: Schema) -> np.ndarray:
         if not schema.is_tags:
             return class_argmax(boosted, schema)
         best = np.maximum(boosted.max(1, keepdims=True), TINY)
         passing = np.asarray(boosted > self.threshold * best**self.relative)
         if not self.single:
             return passing
-        is_best = np.arange(scores.shape[1]) == boosted.argmax(1)[:, None]
+        is_best = np.arange(boosted.shape[1]) == boosted.argmax(1)[:, None]
         return is_best & passing if self.threshold else is_best
 
-    def boosted(self, scores: np.ndarray) -> np.ndarray:
-        return scores * np.array(self.factors, np.float32) if self.factors else scores
+    def boosted(self, scores: Matrix) -> Matrix:
+        if not self.factors:
+            return scores
+        factors = np.array(self.factors, np.float32)
+        if isinstance(scores, np.ndarray):
+            return scores * factors
+        values = scores.data * factors[scores.indices]
+        return sparse.csr_array((values, scores.indices, scores.indptr), scores.shape)
 
 
 def check_top_k(k: int | None, schema: Schema) -> None:
@@ -67,18 +82,26 @@ def check_top_k(k: int | None, schema: Schema) -> None:
         raise UserError("--top-k is for tags; each of these targets gets exactly one class.")
 
 
-def _difficulty(scores: np.ndarray) -> np.ndarray:
+def _difficulty(scores: Matrix) -> np.ndarray:
     """(outputs,) the easiest label's attainable F1 over each label's, were the scores true.
 
     The threshold that maximizes a label's F1 is half of that F1.
     """
-    hits = np.cumsum(-np.sort(-scores, axis=0), axis=0)
-    given = np.arange(1, len(scores) + 1, dtype=np.float32)[:, None]
-    attainable = (2 * hits / (given + hits[-1])).max(0) + TINY
+    if isinstance(scores, np.ndarray):
+        hits = np.cumsum(-np.sort(-scores, axis=0), axis=0)
+        given = np.arange(1, len(scores) + 1, dtype=np.float32)[:, None]
+        attainable = (2 * hits / (given + hits[-1])).max(0) + TINY
+    else:
+        by_label = sparse.csr_array(scores.T)
+        labels, attainable = row_numbers(by_label), np.full(scores.shape[1], TINY)
+        sums = np.cumsum(np.append(0.0, by_label.data[np.lexsort((-by_label.data, labels))]))
+        starts, stops = by_label.indptr[labels], by_label.indptr[labels + 1]
+        hits, given = sums[1:] - sums[starts], np.arange(1, len(sums)) - starts
+        np.maximum.at(attainable, labels, 2 * hits / (given + sums[stops] - sums[starts]))
     return np.asarray(np.minimum(attainable.max() / attainable, HIGHEST_DIFFICULTY))
 
 
-def tune_rule(scores: np.ndarray, targets: Targets, metric: str) -> Rule:
+def tune_rule(scores: Matrix, targets: Targets, metric: str) -> Rule:
     """The rule that serves `metric` best. A metric of rankings gets the rule of samples_f1."""
     metric = metric if metric in DECISION_METRICS else "samples_f1"
     rules = [Rule()]
@@ -93,11 +116,11 @@ def tune_rule(scores: np.ndarray, targets: Targets, metric: str) -> Rule:
     best, best_value = Rule(), -np.inf
     for rule in rules:
         candidates = _Candidates(rule.boosted(scores), targets)
-        for relative in RELATIVES:
+        for relative in RELATIVES if len(candidates.values) else ():
             thresholds, tried = candidates.count(relative)
             values = DECISION_METRICS[metric](tried)
             # The peak of a noisy curve is mostly luck; the middle of a plateau is not.
-            smooth = gaussian_filter1d(values, 2.0, mode="nearest")
+            smooth = np.convolve(np.pad(values, 8, "edge"), SMOOTHING / SMOOTHING.sum(), "valid")
             peaks = np.flatnonzero(smooth >= smooth.max() - 1e-9)
             if smooth.max() > best_value + 1e-9:
                 curve = {"threshold": thresholds.tolist(), metric: values.tolist()}
@@ -110,15 +133,19 @@ def tune_rule(scores: np.ndarray, targets: Targets, metric: str) -> Rule:
 class _Candidates:
     """Each row's best few cells: the only ones that a sensible threshold could pass."""
 
-    def __init__(self, scores: np.ndarray, targets: Targets) -> None:
+    def __init__(self, scores: Matrix, targets: Targets) -> None:
         self.targets = targets
         self.true = np.diff(targets.positives.indptr)
-        outputs = top_k(scores, max(32, 4 * int(np.quantile(self.true, 0.95))))
-        values = np.maximum(np.take_along_axis(scores, outputs, 1).astype(np.float64), TINY)
-        known = np.take_along_axis(known_outputs(targets), outputs, 1)
+        values, outputs = best_cells(scores, max(32, 4 * int(np.quantile(self.true, 0.95))))
+        values = np.maximum(values.astype(np.float64), TINY)
+        known = (outputs != UNSCORED) & ~marked(targets.unknown, outputs)
         self.rows = np.nonzero(known)[0]
-        self.outputs, self.values, self.best = outputs[known], values[known], values[self.rows, 0]
-        self.hits = np.take_along_axis(targets.positives.toarray(), outputs, 1)[known]
+        self.values, self.best = values[known], values[self.rows, 0]
+        self.hits = marked(targets.positives, outputs)[known]
+        # A label that is neither true nor a candidate changes no metric.
+        counts = targets.counts()
+        met = counts + np.bincount(outputs[known], minlength=len(counts)) > 0
+        self.outputs, self.label_true = np.cumsum(met)[outputs[known]] - 1, counts[met]
 
     def count(self, relative: float) -> tuple[np.ndarray, Counts]:
         """Rising thresholds, and the counts that each of them gives."""
@@ -137,7 +164,7 @@ class _Candidates:
             table = np.bincount(bins, minlength=size * (THRESHOLDS + 1)).reshape(size, -1)
             return table[:, :0:-1].cumsum(1)[:, ::-1]
 
-        rows, outputs = self.targets.positives.shape
+        rows, outputs = len(self.targets), len(self.label_true)
         return thresholds, Counts(
             True,
             tally(self.rows, rows, self.hits),
@@ -146,5 +173,5 @@ class _Candidates:
             known_targets(self.targets)[:, None],
             tally(self.outputs, outputs, self.hits),
             tally(self.outputs, outputs, slice(None)),
-            self.targets.counts()[:, None],
+            self.label_true[:, None],
         )

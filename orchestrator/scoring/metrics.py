@@ -2,20 +2,25 @@
 
 import itertools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from labelfleet.orchestrator.scoring import ranking
-from labelfleet.orchestrator.scoring.counts import DECISION_METRICS, Counts, ratio
+from labelfleet.orchestrator.scoring.counts import DECISION_METRICS, Counts, known_cells, ratio
+from labelfleet.orchestrator.scoring.outcomes import Outcomes, notable_scores
+from labelfleet.workers.features import Matrix, stack
 from labelfleet.workers.propensity import propensities
 from labelfleet.workers.targets import Schema, Targets
 
 # Scores, decisions and truth of consecutive rows.
-Block = tuple[np.ndarray, np.ndarray, Targets]
+Block = tuple[Matrix, Matrix, Targets]
 ROW_RANKINGS = ("p_at_1", "p_at_3", "p_at_5", "ndcg_at_5")
+# With more labels, the details leave out those that are neither true nor predicted.
+MOST_DETAILED_LABELS = 10_000
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,6 +29,7 @@ class Evaluation:
     metrics: dict[str, float]
     details: dict[str, dict[str, Any]]  # each label's or target's own figures
     is_tags: bool
+    outcomes: Outcomes | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         names = (
@@ -51,14 +57,13 @@ def evaluate(
 
 
 def _first_pass(blocks: Iterable[Block], propensity: np.ndarray) -> list[tuple[Any, ...]]:
-    return [
-        (
-            Counts.of(decisions, targets),
-            ranking.row_rankings(scores, targets, propensity),
-            ranking.positive_keys(scores, targets),
-        )
-        for scores, decisions, targets in blocks
-    ]
+    parts = []
+    for scores, decisions, targets in blocks:
+        given = known_cells(sparse.csr_array(decisions), targets)
+        cells = (targets.positives, targets.unknown, given, notable_scores(scores, given, targets))
+        by_row = ranking.row_rankings(scores, targets, propensity)
+        parts.append((by_row, ranking.positive_keys(scores, targets), *cells))
+    return parts
 
 
 def _second_pass(blocks: Iterable[Block], edges: np.ndarray) -> np.ndarray:
@@ -76,11 +81,13 @@ def evaluate_in_parts(
     """`over_rows` applies a function to the blocks of each part of the rows, perhaps in tasks."""
     propensity = propensities(training_counts, training_rows, 0.55, 1.5)
     parts = over_rows(partial(_first_pass, propensity=propensity))
-    counted, ranked, positives = zip(*itertools.chain.from_iterable(parts), strict=True)
-    counts = Counts.join(counted)
+    ranked, keys, *cells = zip(*itertools.chain.from_iterable(parts), strict=True)
+    positives, unknown, decisions, scores = map(stack, cells)
+    truth = Targets(schema, positives, unknown)
+    counts = Counts.of(decisions, truth)
     by_row = {name: np.concatenate([block[name] for block in ranked]) for name in ranked[0]}
-    auroc, precision = ranking.label_rankings(
-        np.concatenate(positives),
+    auroc, precision, false_above = ranking.label_rankings(
+        np.concatenate(keys),
         lambda edges: sum(over_rows(partial(_second_pass, edges=edges)), 0 * edges),
         schema.n_outputs,
     )
@@ -88,6 +95,18 @@ def evaluate_in_parts(
     metrics |= {"auroc": _mean(auroc, 0.5), "map": _mean(precision, 0)}
     metrics |= {name: counts.row_mean(by_row[name]) for name in ROW_RANKINGS}
     metrics["psp_at_5"] = ratio(by_row["gained"].sum(), by_row["attainable"].sum())
+    figures = {name: float(value) for name, value in metrics.items()}
+    outcomes = Outcomes(truth, scores, decisions, counts, by_row, false_above)
+    details = _details(schema, counts, auroc, precision)
+    return Evaluation(len(truth), figures, details, schema.is_tags, outcomes)
+
+
+def _details(
+    schema: Schema, counts: Counts, auroc: np.ndarray, precision: np.ndarray
+) -> dict[str, dict[str, Any]]:
+    shown = np.arange(schema.n_outputs)
+    if schema.is_tags and len(shown) > MOST_DETAILED_LABELS:
+        shown = np.flatnonzero(counts.label_true + counts.label_predicted)
     columns = {
         "support": counts.label_true,
         "predicted": counts.label_predicted,
@@ -99,19 +118,18 @@ def evaluate_in_parts(
     }
     outputs = [
         dict(zip(columns, values, strict=True))
-        for values in zip(*(column.tolist() for column in columns.values()), strict=True)
+        for values in zip(*(column[shown].tolist() for column in columns.values()), strict=True)
     ]
-    details = dict(zip(schema.names, outputs, strict=False))
-    for name, classes, start in zip(
-        schema.names, schema.classes or (), schema.offsets, strict=False
-    ):
+    if schema.classes is None:
+        return dict(zip((schema.names[label] for label in shown.tolist()), outputs, strict=True))
+    details = {}
+    for name, classes, start in zip(schema.names, schema.classes, schema.offsets, strict=False):
         own = slice(start, start + len(classes))
         details[name] = {
             "accuracy": float(ratio(counts.label_hits[own].sum(), counts.label_true[own].sum())),
             "classes": dict(zip(classes, outputs[own], strict=True)),
         }
-    figures = {name: float(value) for name, value in metrics.items()}
-    return Evaluation(len(counts.row_true), figures, details, schema.is_tags)
+    return details
 
 
 def _mean(values: np.ndarray, otherwise: float) -> np.ndarray:

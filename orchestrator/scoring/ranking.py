@@ -4,28 +4,44 @@ from collections.abc import Callable
 
 import numpy as np
 
-from labelfleet.orchestrator.scoring.counts import known_outputs, ratio
+from labelfleet.orchestrator.scoring.cells import UNSCORED, at, packed
+from labelfleet.orchestrator.scoring.counts import known_cells, known_outputs, ratio
+from labelfleet.workers.features import Matrix
 from labelfleet.workers.targets import Targets
 
 DEPTH = 5
 
 
-def top_k(scores: np.ndarray, k: int) -> np.ndarray:
-    """(rows, min(k, outputs)) the outputs with the highest scores, best first."""
-    k = min(k, scores.shape[1])
-    chosen = np.sort(np.argpartition(-scores, k - 1, axis=1)[:, :k], axis=1)
-    order = np.argsort(-np.take_along_axis(scores, chosen, 1), axis=1, kind="stable")
-    return np.take_along_axis(chosen, order, 1)
+def best_cells(scores: Matrix, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """(rows, at most k) the highest scores and their outputs, best first; padded with UNSCORED."""
+    values, outputs = packed(scores)
+    k = min(k, values.shape[1])
+    places = np.sort(np.argpartition(-values, k - 1, axis=1)[:, :k], axis=1)
+    order = np.argsort(-np.take_along_axis(values, places, 1), axis=1, kind="stable")
+    places = np.take_along_axis(places, order, 1)
+    return np.take_along_axis(values, places, 1), np.take_along_axis(outputs, places, 1)
 
 
-def row_rankings(
-    scores: np.ndarray, targets: Targets, propensity: np.ndarray
-) -> dict[str, np.ndarray]:
+def top_k(scores: Matrix, k: int) -> np.ndarray:
+    """The outputs of `best_cells`."""
+    return best_cells(scores, k)[1]
+
+
+def marked(marks: Matrix, outputs: np.ndarray) -> np.ndarray:
+    """Whether each of the rows' `outputs`, as `top_k` gives them, is true in `marks`."""
+    found = outputs != UNSCORED
+    found[found] = at(marks, np.nonzero(found)[0], outputs[found])
+    return found
+
+
+def row_rankings(scores: Matrix, targets: Targets, propensity: np.ndarray) -> dict[str, np.ndarray]:
     """(rows,) for each metric along rows, and the two sums whose ratio is psp_at_5."""
-    if targets.unknown.nnz:
-        scores = np.where(known_outputs(targets), scores, -1)
+    if not isinstance(scores, np.ndarray):
+        scores = known_cells(scores, targets)
+    elif targets.unknown.nnz:
+        scores = np.where(known_outputs(targets), scores, UNSCORED)
     best = top_k(scores, DEPTH)
-    hits = np.take_along_axis(targets.positives.toarray(), best, 1)
+    hits = marked(targets.positives, best)
     discounts = 1 / np.log2(np.arange(DEPTH) + 2)
     true = np.diff(targets.positives.indptr)
     ideal = np.concatenate([[0], np.cumsum(discounts)])[np.minimum(true, DEPTH)]
@@ -41,9 +57,9 @@ def row_rankings(
     }
 
 
-def positive_keys(scores: np.ndarray, targets: Targets) -> np.ndarray:
+def positive_keys(scores: Matrix, targets: Targets) -> np.ndarray:
     rows, outputs = targets.positives.nonzero()
-    return _keys(scores[rows, outputs], outputs)
+    return _keys(at(scores, rows, outputs), outputs)
 
 
 def _keys(scores: np.ndarray, outputs: np.ndarray) -> np.ndarray:
@@ -53,32 +69,36 @@ def _keys(scores: np.ndarray, outputs: np.ndarray) -> np.ndarray:
 
 def label_rankings(
     positives: np.ndarray, count_below: Callable[[np.ndarray], np.ndarray], n_outputs: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """(outputs,) exact AUROC and average precision, NaN where undefined.
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """(outputs,) exact AUROC and average precision, NaN where undefined; `Outcomes.false_above`.
 
     With the `positive_keys` of all rows known, a second pass need only count the cells between
     them, so no label's scores are ever held whole. `count_below` sums `cells_below` over all rows.
     """
-    keys, repeats = np.unique(positives, return_counts=True)
+    keys, places, repeats = np.unique(positives, return_inverse=True, return_counts=True)
     owner = keys >> 32
-    edges = np.unique(np.concatenate([keys, keys + 1, np.arange(n_outputs + 1) << 32]))
-    counted = count_below(edges)
+    wanted = np.stack([owner << 32, keys, keys + 1, (owner + 1) << 32])
+    edges, edge_places = np.unique(wanted, return_inverse=True)
+    first, lower, not_higher, last = count_below(edges)[edge_places.reshape(wanted.shape)]
 
-    def below(key: np.ndarray) -> np.ndarray:
-        return counted[np.searchsorted(edges, key)]
+    def mean_by_label(values: np.ndarray) -> np.ndarray:
+        return ratio(np.bincount(owner, repeats * values, n_outputs), true, np.nan)
 
     true = np.bincount(owner, repeats, n_outputs)
-    false = np.diff(below(np.arange(n_outputs + 1) << 32)) - true
-    true_from_here = np.cumsum(true)[owner] - np.cumsum(repeats) + repeats
-    precision = true_from_here / (below((owner + 1) << 32) - below(keys))
-    mean_rank = (below(keys) + below(keys + 1) + 1) / 2 - below(owner << 32)
-    wins = np.bincount(owner, repeats * mean_rank, n_outputs) - true * (true + 1) / 2
-    average_precision = ratio(np.bincount(owner, repeats * precision, n_outputs), true, np.nan)
-    return ratio(wins, true * false, np.nan), average_precision
+    true_above = np.cumsum(true)[owner] - np.cumsum(repeats)
+    false_above = last - not_higher - true_above + (not_higher - lower - repeats) / 2
+    auroc = mean_by_label(1 - ratio(false_above, last - first - true[owner], np.nan))
+    return auroc, mean_by_label((true_above + repeats) / (last - lower)), false_above[places]
 
 
-def cells_below(edges: np.ndarray, scores: np.ndarray, targets: Targets) -> np.ndarray:
+def cells_below(edges: np.ndarray, scores: Matrix, targets: Targets) -> np.ndarray:
     """How many known cells have a key below each of the sorted `edges`."""
+    if not isinstance(scores, np.ndarray):
+        scores, width = known_cells(scores, targets), scores.shape[1]
+        taken = np.bincount(np.append(scores.indices, targets.unknown.indices), minlength=width)
+        zeros_before = np.concatenate([[0], np.cumsum(len(targets) - taken)])
+        stored = np.searchsorted(np.sort(_keys(scores.data, scores.indices)), edges)
+        return stored + zeros_before[-(-edges >> 32)]  # a zero has its output's lowest key
     outputs = np.arange(scores.shape[1])[:, None]
     cells = _keys(np.sort(_blanks_last(scores, targets).T, axis=1), outputs)
     known = cells[(cells & 0xFFFFFFFF) != _BLANK] if targets.unknown.nnz else cells.ravel()

@@ -19,6 +19,7 @@ from labelfleet.orchestrator.engines.selection import Engines
 from labelfleet.orchestrator.features.tables.encoding import matrix_digests
 from labelfleet.orchestrator.pipeline.fitting import fit_model
 from labelfleet.orchestrator.pipeline.splitting import RowConstraints, join_groups, repeated_rows
+from labelfleet.orchestrator.scoring.cells import dense
 from labelfleet.orchestrator.workflows.estimators.labels import Coding
 from labelfleet.workers.errors import UserError, options_named
 from labelfleet.workers.features import Features, Matrix
@@ -76,7 +77,7 @@ class PipelineClassifier(MultiOutputMixin, ClassifierMixin, BaseEstimator):
 
     def predict_proba(self, X: Any) -> np.ndarray | list[np.ndarray]:
         """(rows, labels) for tags; otherwise (rows, classes), in a list if y had columns."""
-        scores = np.concatenate(list(self._scores(X)))
+        scores = np.concatenate(list(map(dense, self._scores(X))))
         schema = self._coding.schema
         if schema.is_tags:  # never certain, so that a logarithm is finite
             return np.clip(scores, np.finfo("f4").tiny, 1 - np.finfo("f4").epsneg, out=scores)
@@ -95,7 +96,7 @@ class PipelineClassifier(MultiOutputMixin, ClassifierMixin, BaseEstimator):
         tags.input_tags.sparse = tags.classifier_tags.multi_label = True
         return tags
 
-    def _scores(self, X: Any) -> Iterator[np.ndarray]:
+    def _scores(self, X: Any) -> Iterator[Matrix]:
         check_is_fitted(self, "model_")
         matrix = self._matrix(X, reset=False)
         for start in range(0, matrix.shape[0], SCORING_ROWS):
