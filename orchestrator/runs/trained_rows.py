@@ -1,8 +1,8 @@
 """Short digests of the rows that a run trained on, so that they can be left out of its figures.
 
-A digest keeps at most half of the bits that it would take to guess its row, so trying values gives
-many wrong rows for each true one. A very short digest also matches new rows by chance, and is
-believed only when a file has far more matches than chance explains.
+A digest keeps fewer bits than it would take to guess its row, so trying values gives many wrong
+rows for each true one. A very short digest also matches new rows by chance, and is believed only
+when a file has far more matches than chance explains.
 """
 
 import math
@@ -11,10 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse, special
 
+from labelfleet.orchestrator.scoring.cells import dense
 from labelfleet.workers.features import Matrix
 from labelfleet.workers.units import Model
 
-LONGEST, STEP = 60, 4  # bits of a digest, and between the lengths in use
+LONGEST, STEP = 60, 3  # bits of a digest, and between the lengths in use
+KEPT_SHARE = 0.75  # of the bits that it would take to guess a row
 RAREST_CHANCE = 1 / 32  # that the shortest digests match a new row
 WRONG_FOR_A_TRUE = 20  # guesses that match, for each one that is a training row
 SIGNIFICANCE = 1e-4
@@ -40,11 +42,12 @@ class TrainedRows:
         """From (rows,) uint64 digests, and the bits that it would take to guess each row."""
         distinct, places, copies = np.unique(digests, return_inverse=True, return_counts=True)
         size = len(digests)
-        guessable = np.broadcast_to(bits, size) < 2 * math.log2(size / SIGNIFICANCE)
+        lengths = KEPT_SHARE * np.broadcast_to(bits, size)
+        guessable = lengths < math.log2(size / SIGNIFICANCE)
         twins = np.count_nonzero(guessable & (copies[places] > 1))
         chance = np.clip(WRONG_FOR_A_TRUE * twins / size, RAREST_CHANCE, 0.5)
         shortest = int(math.log2(len(distinct) / chance))
-        extra = (np.broadcast_to(bits, size) / 2 - shortest).clip(0, LONGEST - shortest)
+        extra = (lengths - shortest).clip(0, LONGEST - shortest)
         kept = np.unique(_shortened(digests, shortest + extra // STEP * STEP))
         repeats = (twins + 4 * math.sqrt(twins) + 4) / size if guessable.any() else 0.0
         return cls(kept, size, int(_weighted_sums(digests)[0][-1]), repeats)
@@ -111,7 +114,7 @@ def guessing_bits(matrix: Matrix) -> np.ndarray:
     shares = np.asarray(unusual.sum(0)).clip(1) / matrix.shape[0]
     bits = -np.log2(shares)
     fullest = np.argsort(-shares, kind="stable")[:SAMPLE_COLUMNS]
-    values = sample[:, fullest].toarray() if sparse.issparse(sample) else sample[:, fullest]
+    values = dense(sample[:, fullest])
     ranks = np.empty(values.shape)
     for place, column in enumerate(fullest):
         own = values[:, place]

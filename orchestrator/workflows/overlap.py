@@ -7,7 +7,9 @@ import numpy as np
 
 from labelfleet.orchestrator.data.dataset import Dataset
 from labelfleet.orchestrator.data.parquet_table import ParquetTable
+from labelfleet.orchestrator.engines.base import Engine
 from labelfleet.orchestrator.features.featurizer import Featurizer
+from labelfleet.orchestrator.features.tables.encoder import TableEncoder
 from labelfleet.orchestrator.features.tables.encoding import row_digests
 from labelfleet.orchestrator.features.workspace import Workspace
 from labelfleet.orchestrator.pipeline.problem import Problem
@@ -18,7 +20,7 @@ from labelfleet.orchestrator.runs.trained_rows import SAMPLE_ROWS, TrainedRows, 
 log = logging.getLogger(__name__)
 
 
-def record_rows(problem: Problem, featurizer: Featurizer) -> TrainedRows:
+def record_rows(problem: Problem, featurizer: Featurizer, engine: Engine) -> TrainedRows:
     """Of the training file. Images that fine-tuned a backbone count too."""
     data = problem.files[0]
     if featurizer.backbones is not None:
@@ -29,9 +31,14 @@ def record_rows(problem: Problem, featurizer: Featurizer) -> TrainedRows:
     if repeated_rows(digests) is None:  # so few distinct rows that new ones will equal them
         return TrainedRows.of(digests, 0)
     if isinstance(data.table, ParquetTable):
-        sample = problem.encoder.transform(data.table.sample(SAMPLE_ROWS).read())
-        return TrainedRows.of(digests, float(guessing_bits(sample).min()))
+        calls = [(problem.encoder, data.table.sample(SAMPLE_ROWS))]
+        [bits] = engine.map_files(data.table.locations, _fewest_bits, calls, 1)
+        return TrainedRows.of(digests, bits)
     return TrainedRows.of(digests, guessing_bits(problem.encoder.transform(data.table)))
+
+
+def _fewest_bits(encoder: TableEncoder, sample: ParquetTable, *, device: str) -> float:
+    return float(guessing_bits(encoder.transform(sample.read())).min())
 
 
 def digests_of(run: StoredRun, data: Dataset, workspace: Workspace) -> np.ndarray:

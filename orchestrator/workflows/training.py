@@ -96,5 +96,5 @@ class RunWriter:
         described = (problem.data.layout, backbones, self.label_names, summary)
         run = Run(folder, recipe, fitted, featurizer.encoder, *described, knows_its_rows=True)
         page = render_run(run, problem, thumbnails=self.thumbnails)
-        save_run(run, record_rows(problem, featurizer), {REPORT: page})
+        save_run(run, record_rows(problem, featurizer, engine), {REPORT: page})
         return run

@@ -25,8 +25,9 @@ def payments(rows, seed):
     return np.random.default_rng(seed).integers([200_000, 2, 2], size=(rows, 3)).astype(float)
 
 
-def test_evaluate_leaves_out_the_rows_that_the_run_trained_on(tmp_path, caplog):
-    x, y = tagged(300)
+@pytest.mark.parametrize("width", [2, 12])
+def test_evaluate_leaves_out_the_rows_that_the_run_trained_on(tmp_path, caplog, width):
+    x, y = tagged(300, width)
     train(write_table(tmp_path / "a.csv", x[:200], y[:200]), tmp_path / "run", overrides=KERNEL)
     run, mixed = load(tmp_path / "run"), np.random.default_rng(0).permutation(np.arange(150, 300))
     new = run.evaluate(write_table(tmp_path / "new.csv", x[200:], y[200:]))
