@@ -1,4 +1,4 @@
-"""Which images can be read, and the digest of each, before any expensive work."""
+"""Which images can be read, and the digest and signature of each, before any expensive work."""
 
 import hashlib
 import logging
@@ -14,11 +14,12 @@ from labelfleet.orchestrator.features.images.stamps import ScanMemo
 from labelfleet.orchestrator.features.workspace import Workspace
 from labelfleet.workers.errors import UserError
 from labelfleet.workers.vision.decoding import decode, may_be_deep
+from labelfleet.workers.vision.signature import LONGEST_SIDE, SIGNATURE_BYTES, signature, thumbnail
 
 log = logging.getLogger(__name__)
 
 SCAN_VERSION = 2  # raise it when what a scan finds in the same file changes
-FOUND = np.dtype([("digest", "S32")])
+FOUND = np.dtype([("digest", "S32"), ("signature", np.int8, SIGNATURE_BYTES)])
 FEWEST_IN_A_TASK, MOST_IN_A_TASK = 8, 512
 OBJECTS_AT_ONCE = 32
 NO_SUCH_FILE = "no such file"
@@ -27,6 +28,7 @@ NO_SUCH_FILE = "no such file"
 @dataclass(frozen=True)
 class CheckedImages:
     digests: list[str]  # empty for a bad image
+    signatures: np.ndarray  # (rows, SIGNATURE_BYTES) int8, by which near copies are found
     problems: dict[int, str]  # by row
 
 
@@ -65,7 +67,8 @@ def check_images(paths: Sequence[str], workspace: Workspace) -> CheckedImages:
                     f"A node cannot reach {paths[row]}, though it reaches other images."
                 )
         memo.save(new[found["digest"][new] != b""])
-    return CheckedImages([digest.decode() for digest in found["digest"]], problems)
+    digests = [digest.decode() for digest in found["digest"]]
+    return CheckedImages(digests, found["signature"].copy(), problems)
 
 
 def usable_rows(data: Dataset, workspace: Workspace, skip: bool) -> tuple[Dataset, np.ndarray]:
@@ -82,7 +85,7 @@ def usable_rows(data: Dataset, workspace: Workspace, skip: bool) -> tuple[Datase
     if lines:
         log.warning("%s", "\n".join([f"{summary} They are skipped.", *lines]))
     rows = np.flatnonzero([bool(digest) for digest in checked.digests])
-    return replace(data, digests=checked.digests).take(rows), rows
+    return replace(data, digests=checked.digests, signatures=checked.signatures).take(rows), rows
 
 
 def scan_images(paths: Sequence[str], *, device: str) -> tuple[np.ndarray, dict[int, str]]:
@@ -92,8 +95,8 @@ def scan_images(paths: Sequence[str], *, device: str) -> tuple[np.ndarray, dict[
         try:
             if isinstance(content, str):
                 raise ValueError(content)
-            decode(content, 32, lambda picture: picture.crop((0, 0, 1, 1)))
-            found[place] = (content_digest(content),)
+            small = decode(content, LONGEST_SIDE, thumbnail)
+            found[place] = (content_digest(content), signature(small))
         except (OSError, ValueError) as error:
             problems[place] = str(error) or "cannot be decoded"
     return found, problems
