@@ -27,6 +27,7 @@ class Dataset:
     folds: np.ndarray | None = None  # (rows,) integer codes of --fold-column
     parts: np.ndarray | None = None  # (rows,) training, validation or test, where the file says
     digests: list[str] | None = None  # of the images' contents, once they are scanned
+    signatures: np.ndarray | None = None  # (rows, bytes) int8 that find near copies, once scanned
     layout: dict[str, Any] = field(default_factory=dict)  # JSON; a run keeps it to read more files
 
     def __len__(self) -> int:
@@ -42,6 +43,7 @@ class Dataset:
             targets=None if self.targets is None else self.targets.take(rows),
             images=None if self.images is None else [self.images[row] for row in rows],
             digests=None if self.digests is None else [self.digests[row] for row in rows],
+            signatures=None if self.signatures is None else self.signatures[rows],
             table=table,
             parts=None if self.parts is None else self.parts[rows],
             groups=None if self.groups is None else self.groups[rows],

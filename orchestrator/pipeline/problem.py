@@ -17,6 +17,7 @@ from labelfleet.orchestrator.data.alignment import align_targets
 from labelfleet.orchestrator.data.dataset import Dataset, Images
 from labelfleet.orchestrator.data.options import DataOptions
 from labelfleet.orchestrator.data.reading import read_dataset
+from labelfleet.orchestrator.features.images.copies import copy_groups
 from labelfleet.orchestrator.features.images.scan import usable_rows
 from labelfleet.orchestrator.features.tables.encoder import TableEncoder
 from labelfleet.orchestrator.features.tables.encoding import fit_encoder, row_digests
@@ -128,7 +129,7 @@ def assemble(files: list[Dataset], workspace: Workspace) -> Problem:
 
 def row_groups(files: Sequence[Dataset], digests: np.ndarray | None) -> np.ndarray:
     """(rows,) one number for rows that belong together. `digests` are those of a table's rows."""
-    copies = Images.of(files).digests if digests is None else repeated_rows(digests)
+    copies = copy_groups(files) if digests is None else repeated_rows(digests)
     return join_groups(sum(map(len, files)), copies, _named_groups(files))
 
 
@@ -154,8 +155,9 @@ def _check_learnable(data: Dataset) -> None:
 
 def _apart(train: Dataset, valid: Dataset) -> np.ndarray:
     """The training rows that share neither an image nor a group with the validation rows."""
-    own, theirs = train.digests, valid.digests
-    shared = np.isin(own, theirs) if own and theirs else np.zeros(len(train), bool)
+    shared = np.zeros(len(train), bool)
+    if train.digests:
+        shared = np.isin(*np.split(copy_groups([train, valid]), [len(train)]))
     if train.groups is not None and valid.groups is not None:
         shared |= np.isin(train.groups, valid.groups)
     if shared.all():
