@@ -27,7 +27,7 @@ _gpu = threading.Lock()
 
 
 def sleeping_backbone(*arguments: Any, device: str) -> Any:
-    _, _, [folder], _, (digests, _) = arguments
+    _, _, [folder], *_, (digests, _) = arguments
     with _gpu:
         start = time.time()
         time.sleep(GPU_SECONDS_AN_IMAGE * len(digests))

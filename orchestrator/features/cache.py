@@ -17,11 +17,12 @@ from labelfleet.workers.errors import UserError
 
 log = logging.getLogger(__name__)
 
-FEATURES, DIGESTS, ABOUT = "features", "digests", "about.json"
+FEATURES, DIGESTS, COMPILED, ABOUT = "features", "digests", "compiled", "about.json"
 LIMIT_VARIABLE, USUAL_LIMIT_GB = "LABELFLEET_CACHE_GB", 20.0
 _OWN_FILES = {
     FEATURES: r"[0-9a-f]{32}/(about\.json|[0-9a-f]{32}-\d+\.npz)",
     DIGESTS: r"[0-9a-f]{2}\.(json|npy)",
+    COMPILED: r"[0-9a-f]{32}\.(xml|bin)",
 }
 
 
@@ -36,6 +37,11 @@ class Cache(ExitStack):
         self.used: set[str] = set()
         self._written = False
         self.callback(self._trim)
+
+    @property
+    def compiled(self) -> str | None:
+        """Where each node may keep compiled backbones on its own disk."""
+        return None if storage.is_uri(self.folder) else storage.join(self.folder, COMPILED)
 
     def writable(self, *names: str) -> str:
         """That subfolder or, if it cannot be written, a temporary one that lasts until the exit."""

@@ -91,12 +91,12 @@ def test_featurizing_halves_its_batch_until_it_fits_or_says_that_it_cannot(
         [*map(vgg.preprocessing.pixels, images)],
         [0],
     )
-    [roomy], backbone = run_task(*task), extraction._backbone(extractor, vgg.weights, "cpu")
+    [roomy], backbone = run_task(*task), extraction.shared_backbone(extractor, vgg.weights, "cpu")
 
     def cramped(inputs):
         return backbone(inputs) if len(inputs) <= most else torch.empty(2**60, dtype=torch.uint8)
 
-    monkeypatch.setattr(extraction, "_backbone", lambda *_: cramped)
+    monkeypatch.setattr(extraction, "shared_backbone", lambda *_: cramped)
     for most in (3, 1):  # noqa: B007
         np.testing.assert_allclose(run_task(*task)[0].values, roomy.values, atol=2e-3)
     most = 0

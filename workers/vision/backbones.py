@@ -1,17 +1,17 @@
-"""Frozen timm networks, reduced to what the heads read: pooled vectors, and the last maps."""
+"""Frozen networks, reduced to what the heads read: pooled vectors, and the last maps."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import timm
 import torch
 from torch import Tensor, nn
 
 from labelfleet.workers.errors import UserError
 from labelfleet.workers.vision import vgg
 from labelfleet.workers.vision.canvas import Canvas
+from labelfleet.workers.vision.image_text import ImageTower, is_image_text
 
 DEPTHS = 5
 
@@ -54,14 +54,8 @@ def build_backbone(
 
 
 def load_network(name: str, weights: Mapping[str, np.ndarray]) -> Any:
-    """The timm model without its classifier: frozen, float32, channels last."""
-    if is_vgg(name):
-        with torch.device("meta"):  # drawing the dense layers, which are not used, takes seconds
-            model: Any = timm.create_model(name)
-        model.pre_logits = model.head = nn.Identity()
-    else:
-        options: dict[str, Any] = {"dynamic_img_size": True} if takes_any_patch_grid(name) else {}
-        model = timm.create_model(name, num_classes=0, **options)
+    """The model without its classifier: frozen, float32, channels last."""
+    model = ImageTower(weights) if is_image_text(weights) else timm_network(name)
     tensors = {key: torch.tensor(array) for key, array in weights.items()}
     for key, expected in model.state_dict().items():
         if key.endswith("num_batches_tracked"):
@@ -72,7 +66,21 @@ def load_network(name: str, weights: Mapping[str, np.ndarray]) -> Any:
     return model.float().eval().requires_grad_(False).to(memory_format=torch.channels_last)
 
 
+def timm_network(name: str) -> Any:
+    import timm  # takes seconds, which a backbone that is compiled already does not need
+
+    if not is_vgg(name):
+        options: dict[str, Any] = {"dynamic_img_size": True} if takes_any_patch_grid(name) else {}
+        return timm.create_model(name, num_classes=0, **options)
+    with torch.device("meta"):  # drawing the dense layers, which are not used, takes seconds
+        model: Any = timm.create_model(name)
+    model.pre_logits = model.head = nn.Identity()
+    return model
+
+
 def takes_any_patch_grid(name: str) -> bool:
+    import timm
+
     family = timm.models.model_entrypoint(name).__module__.rpartition(".")[2]
     return family in ("vision_transformer", "deit", "eva")
 
@@ -81,13 +89,18 @@ def timm_depths(
     model: Any, images: Tensor, root: Callable[[Tensor], Tensor]
 ) -> tuple[list[Tensor], Tensor]:
     """As `Backbone.forward`. `root` is applied to the means of convolutional maps."""
+    if isinstance(model, ImageTower):
+        return model.depths(images)
     if not hasattr(model, "forward_intermediates"):
         last = model.forward_features(images)
         return [model.forward_head(last, pre_logits=True).float()], last
     # A transformer's last tokens already hold what its earlier ones do.
     prefix = getattr(model, "num_prefix_tokens", None)
     depths = min(DEPTHS, len(model.feature_info)) if prefix is None else 1
-    last, stages = model.forward_intermediates(images, indices=depths, norm=True)
+    try:
+        last, stages = model.forward_intermediates(images, indices=depths, norm=True)
+    except AssertionError:  # how the Hieras say that they have no norm for their stages
+        last, stages = model.forward_intermediates(images, indices=depths)
     means = [maps.mean((2, 3), dtype=torch.float32) for maps in stages]
     if prefix is None:
         return [root(one) for one in means], stages[-1]

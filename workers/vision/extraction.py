@@ -1,8 +1,13 @@
 """The featurizing task: decoded pictures in, float16 features out."""
 
+import hashlib
+import os
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -10,15 +15,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from labelfleet.workers.errors import UserError
-from labelfleet.workers.runtime import is_out_of_memory
-from labelfleet.workers.vision.backbones import Backbone, build_backbone
+from labelfleet.workers.runtime import fastest_precision, is_out_of_memory
+from labelfleet.workers.vision.backbones import Backbone, build_backbone, is_vgg
 from labelfleet.workers.vision.pooling import channels_max_pool
 from labelfleet.workers.vision.preprocessing import Preprocessing
 
 # Part of the feature cache's key: raise it when the stored values change.
 FEATURE_VERSION = 1
 BATCH_PIXELS = {"cpu": 16 * 192 * 128, "cuda": 64 * 224 * 224}
-BACKBONES_KEPT = 2
+BACKBONES_KEPT = 3
 
 
 @dataclass(frozen=True)
@@ -42,12 +47,19 @@ def extract(
     weights: Mapping[str, np.ndarray],
     pictures: Iterable[np.ndarray],
     blocks: Sequence[int],
+    compiled: str | None = None,
     *,
     device: str,
 ) -> list[Extracted]:
-    """For each of `blocks`: vectors for 0, or maps with the maximum of every so many channels."""
+    """For each of `blocks`: vectors for 0, or maps with the maximum of every so many channels.
+
+    `compiled` is a folder in which a compiled backbone may be kept.
+    """
     pictures = list(pictures)
-    backbone, batch_pixels = _backbone(extractor, weights, device), BATCH_PIXELS[device]
+    backbone, batch_pixels = (
+        shared_backbone(extractor, weights, device, compiled),
+        BATCH_PIXELS[device],
+    )
     while True:
         try:
             return _extract(extractor, backbone, pictures, blocks, batch_pixels, device)
@@ -122,16 +134,34 @@ def _on_grid(maps: Tensor, block: int, side: int) -> Tensor:
     return functional.pad(pooled, (0, 0, left, across - left, top, down - top))
 
 
-_built: dict[tuple[str, ...], Backbone] = {}
+_built: WeakValueDictionary[tuple[Extractor, str], Backbone] = WeakValueDictionary()
+_latest: deque[Backbone] = deque(maxlen=BACKBONES_KEPT)
 _building = threading.Lock()
 
 
-def _backbone(extractor: Extractor, weights: Mapping[str, np.ndarray], device: str) -> Backbone:
-    """Built once in a process, for all the shards that it runs."""
-    key = (extractor.name, extractor.weights_digest, extractor.precision, device)
+def shared_backbone(
+    extractor: Extractor, weights: Mapping[str, np.ndarray], device: str, folder: str | None = None
+) -> Backbone:
+    """Built once in a process, for as long as it is among the latest or a caller holds it."""
     with _building:
-        if key not in _built:
-            if len(_built) == BACKBONES_KEPT:
-                del _built[next(iter(_built))]
-            _built[key] = build_backbone(extractor.name, weights, extractor.precision, device)
-        return _built[key]
+        if (backbone := _built.get((extractor, device))) is None:
+            backbone = _built[extractor, device] = _fastest(extractor, weights, device, folder)
+            _latest.append(backbone)
+        return backbone
+
+
+def _fastest(
+    extractor: Extractor, weights: Mapping[str, np.ndarray], device: str, folder: str | None
+) -> Backbone:
+    name, precision = extractor.name, extractor.precision
+    # VGG's own routes beat OpenVINO, and a format that the CPU lacks is emulated by torch alone.
+    if device == "cpu" and not is_vgg(name) and precision in ("float32", fastest_precision(device)):
+        from labelfleet.workers.vision.compiled import compiled_backbone, openvino
+
+        shapes = extractor.preprocessing.sample_shapes()
+        key = (name, extractor.weights_digest, shapes, FEATURE_VERSION, openvino.__version__)
+        file = folder and os.path.join(folder, hashlib.sha256(repr(key).encode()).hexdigest()[:32])
+        build = partial(build_backbone, name, weights, "float32", device)
+        if backbone := compiled_backbone(build, shapes, precision, file):
+            return backbone
+    return build_backbone(name, weights, precision, device)

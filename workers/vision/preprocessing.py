@@ -28,6 +28,14 @@ class Preprocessing:
         side = self.size * (2 if self.fit == "stretch" else 1)
         return np.asarray(decode(data, side, self.resized, max_pixels))
 
+    def sample_shapes(self) -> list[tuple[int, int]]:
+        """Heights and widths that stand for all that `pixels` can give."""
+        if self.fit in ("pad", "stretch"):
+            return [(self.size, self.size)]
+        least, step = self._round(0), self.multiple
+        odd = [self._round(least + step * more) for more in (1, 2, 3)]
+        return [(odd[0], odd[2]), (odd[1], least), (least, least), (self.size, self.size)]
+
     def resized(self, image: Image.Image) -> Image.Image:
         image = image.resize(
             self._shape(image), Image.Resampling[self.interpolation.upper()], reducing_gap=3.0

@@ -121,7 +121,7 @@ class Backbones:
         if not new:
             return manifests
         folders = [one.folder if engine.can_write(one.folder) else None for one in manifests]
-        model = partial(compute_shards, extractor, blocks, folders)
+        model = partial(compute_shards, extractor, blocks, folders, self.cache.compiled)
         results = _stream(Images(list(new.values()), list(new)), backbone, model, device, engine)
         with progress.track("Features", len(new)) as advance:
             for digests, shards in results:
@@ -151,6 +151,7 @@ def compute_shards(
     extractor: Extractor,
     blocks: Sequence[int],
     folders: Sequence[str | None],
+    compiled: str | None,
     weights: Mapping[str, np.ndarray],
     decoded: tuple[list[str], np.ndarray],
     *,
@@ -158,7 +159,7 @@ def compute_shards(
 ) -> Computed:
     """A shard goes back to the driver if its folder is None, since tasks cannot write there."""
     digests, pictures = decoded
-    results = extract(extractor, weights, pictures, blocks, device=device)
+    results = extract(extractor, weights, pictures, blocks, compiled, device=device)
     shards = (Shard(digests, result.values, result.parts) for result in results)
     pairs = zip(shards, folders, strict=True)
     return digests, [shard.write(folder) if folder else shard for shard, folder in pairs]

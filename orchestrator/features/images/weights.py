@@ -2,15 +2,15 @@
 
 import difflib
 import io
-import logging
+import json
+import os
 import pickle
+import re
 from dataclasses import dataclass
 from typing import Any
 
-import huggingface_hub
 import numpy as np
 import safetensors
-import timm
 import torch
 from safetensors import torch as safetensors_torch
 
@@ -23,17 +23,18 @@ from labelfleet.orchestrator.features.images.backbone_folder import (
     SEEN_GROUPS,
     BackboneFolder,
 )
+from labelfleet.orchestrator.features.images.hub import model_file
+from labelfleet.orchestrator.features.images.picture_sizes import (
+    image_text_preprocessing,
+    timm_preprocessing,
+)
 from labelfleet.orchestrator.storage.fingerprint import fingerprint
 from labelfleet.workers.errors import Option, UserError
 from labelfleet.workers.units import Model
-from labelfleet.workers.vision.backbones import is_vgg, takes_any_patch_grid
+from labelfleet.workers.vision.backbones import is_vgg
+from labelfleet.workers.vision.image_text import CONFIG, IMAGE_TOWER, MODEL_TYPES
 from labelfleet.workers.vision.preprocessing import Preprocessing
 
-log = logging.getLogger(__name__)
-
-# Some transformers were last tuned at 518 px, which costs five times as much for little gain.
-LARGEST_DEFAULT_SIZE = 256
-SHAPE_STEP = 16
 _BACKBONE, _WEIGHTS = Option("features.backbone"), Option("features.weights")
 
 
@@ -50,7 +51,7 @@ class Pretrained:
 
 
 def load_pretrained(name: str, settings: ImageFeatures) -> Pretrained:
-    """`name` is a timm model, or a folder that `finetune` wrote."""
+    """`name` is a timm model, an image-and-text model, or a folder that `finetune` wrote."""
     tuned = _fine_tuned(name, settings)
     if tuned:
         name, fit = tuned.info["name"], tuned.info["fit"]
@@ -58,14 +59,17 @@ def load_pretrained(name: str, settings: ImageFeatures) -> Pretrained:
         if settings.fit == "auto" and fit != "stretch":  # which is the backbone's, not a setting
             own["fit"] = fit
         settings = settings.model_copy(update=own)
-    config = _config(name)
-    if "." not in name and config.tag:
-        name = f"{name}.{config.tag}"
     if settings.precision == "int8" and not is_vgg(name):
         raise UserError(
             Option("features.precision"), f": int8 is for VGG only; write auto for {name}."
         )
-    preprocessing = _preprocessing(name, config, settings)
+    if is_image_text_model(name):
+        _model_config(name)
+        preprocessing = image_text_preprocessing(name, settings)
+    else:
+        config = _config(name)
+        name = f"{name}.{config.tag}" if "." not in name and config.tag else name
+        preprocessing = timm_preprocessing(name, config, settings)
     arrays = tuned.arrays if tuned else read_weights(name, settings.weights)
     weights = {key: array for key, array in arrays.items() if not key.startswith(".")}
     return Pretrained(
@@ -73,7 +77,7 @@ def load_pretrained(name: str, settings: ImageFeatures) -> Pretrained:
         preprocessing,
         fingerprint(weights),
         weights,
-        from_hub=not tuned and settings.weights is None,
+        from_hub=not tuned and settings.weights is None and not _is_model_folder(name),
         seen_digests=frozenset(bytes(arrays.get(SEEN_DIGESTS, b"")).decode().lower().split()),
         seen_groups=frozenset(map(int, arrays.get(SEEN_GROUPS, ()))),
     )
@@ -87,16 +91,46 @@ def _fine_tuned(name: str, settings: ImageFeatures) -> Model | None:
         return folder.backbone()
     if folder.holds(CHECKPOINT):
         raise UserError(f"The fine-tuning in {name} is unfinished; the same command resumes it.")
-    if not timm.is_model(name) and ("/" in name or storage.is_folder(name)):
+    is_path = "/" in name or (storage.is_folder(name) and not _is_timm_model(name))
+    if is_path and not is_image_text_model(name):
         raise UserError(
             _BACKBONE,
-            f": {name} is neither a timm model, such as resnet18.a1_in1k, "
-            "nor a folder that `finetune` wrote.",
+            f": {name} is neither a timm model, such as resnet18.a1_in1k, nor an image-and-text "
+            "model, such as google/siglip2-base-patch16-224, nor a folder that `finetune` wrote.",
         )
     return None
 
 
+def _is_timm_model(name: str) -> bool:
+    import timm  # takes seconds
+
+    return bool(timm.is_model(name))
+
+
+def _is_model_folder(name: str) -> bool:
+    return "/" in name and os.path.isfile(os.path.join(name, CONFIG))
+
+
+def is_image_text_model(name: str) -> bool:
+    """Whether it names one on the hub, as OWNER/NAME, or the path of a folder that holds one."""
+    is_repository = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not os.path.exists(name)
+    return bool(is_repository) or _is_model_folder(name)
+
+
+def _model_config(name: str) -> np.ndarray:
+    content = storage.read_bytes(model_file(name, CONFIG))
+    if json.loads(content).get("model_type") not in MODEL_TYPES:
+        raise UserError(
+            _BACKBONE,
+            f": {name} is no {' or '.join(MODEL_TYPES)} model of transformers. "
+            "A timm model goes by its name alone, such as resnet18.a1_in1k.",
+        )
+    return np.frombuffer(content, np.uint8)
+
+
 def _config(name: str) -> Any:
+    import timm
+
     try:
         config = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
     except RuntimeError:  # a known network with an unknown tag
@@ -108,29 +142,12 @@ def _config(name: str) -> Any:
     return config
 
 
-def _preprocessing(name: str, config: Any, settings: ImageFeatures) -> Preprocessing:
-    own, fit, step = config.input_size[-1], settings.fit, SHAPE_STEP
-    colours = (config.interpolation, tuple(config.mean), tuple(config.std))
-    if takes_any_patch_grid(name):
-        with torch.device("meta"):
-            model: Any = timm.create_model(name)
-        step = int(model.patch_embed.feat_ratio())
-        fit = "scale" if fit == "auto" else fit  # a patch is too coarse for a small image
-    elif config.fixed_input_size:
-        if settings.size not in (None, own) or fit not in ("auto", "pad"):
-            raise UserError(
-                f"{name} reads only {own} x {own} pixels; leave out ",
-                *(Option("features.size"), " and ", Option("features.fit"), "."),
-            )
-        return Preprocessing(own, "pad" if fit == "pad" else "stretch", 1, *colours)
-    size = settings.size or min(own, LARGEST_DEFAULT_SIZE)
-    return Preprocessing(size // step * step, "shrink" if fit == "auto" else fit, step, *colours)
-
-
 def read_weights(name: str, file: str | None = None) -> dict[str, np.ndarray]:
     """The arrays that features depend on, from `file` or else the hub."""
-    # VGG's dense layers are nine tenths of its file.
-    prefix = ("features.", SEEN_DIGESTS, SEEN_GROUPS) if is_vgg(name) else ""
+    # VGG's dense layers are nine tenths of its file, and a text tower can be three quarters.
+    config = {CONFIG: _model_config(name)} if is_image_text_model(name) else {}
+    needed = IMAGE_TOWER if config else ("features.",) if is_vgg(name) else ("",)
+    prefix = (*needed, SEEN_DIGESTS, SEEN_GROUPS)
     location = file or _download(name)
     if not storage.is_file(location):
         raise UserError(_WEIGHTS, f": there is no file {location}.")
@@ -143,7 +160,7 @@ def read_weights(name: str, file: str | None = None) -> dict[str, np.ndarray]:
             with safetensors.safe_open(storage.absolute(location), "pt") as opened:
                 keys = opened.keys()
                 tensors = {key: opened.get_tensor(key) for key in keys if key.startswith(prefix)}
-        return {
+        return config | {
             key: (value.float() if value.is_floating_point() else value).detach().numpy()
             for key, value in tensors.items()
             if key.startswith(prefix)
@@ -161,20 +178,9 @@ def read_weights(name: str, file: str | None = None) -> dict[str, np.ndarray]:
 
 
 def _download(name: str) -> str:
+    if is_image_text_model(name):
+        return model_file(name, "model.safetensors")
     config = _config(name)
     if not config.hf_hub_id:
         raise UserError(f"The hub has no weights for {name}; give a file in ", _WEIGHTS, ".")
-    repository, file = config.hf_hub_id, "model.safetensors"
-    cached = huggingface_hub.try_to_load_from_cache(repository, file)
-    if isinstance(cached, str):  # asking the hub again would need the network
-        return cached
-    log.info("Downloading the weights of %s.", name)
-    try:
-        return str(huggingface_hub.hf_hub_download(repository, file))
-    except OSError as error:
-        raise UserError(
-            f"Cannot download {repository} from the Hugging Face hub ({type(error).__name__}). "
-            "Check the network, or give a local file in ",
-            _WEIGHTS,
-            ".",
-        ) from error
+    return model_file(config.hf_hub_id, "model.safetensors")
