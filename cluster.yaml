@@ -1,5 +1,6 @@
 # A Ray cluster on AWS: one on-demand CPU head, and spot GPU workers that scale from zero.
-# Fill in ImageId, then run `ray up cluster.yaml` in this folder. See docs/cluster.md.
+# Create the security group and roles of docs/aws-stack.yaml, fill in both REPLACE values, and run
+# `ray up cluster.yaml` in this folder. See docs/cluster.md.
 cluster_name: labelfleet
 max_workers: 8
 idle_timeout_minutes: 5  # for workers; the head runs until `ray down`
@@ -20,26 +21,30 @@ docker:
     - --ulimit nofile=65536:65536
     # What one worker below has. Jobs then ask for GPUs while no worker is up.
     - --env LABELFLEET_WORKER=CPU=8,GPU=1
+    - --env RAY_task_oom_retries=2  # by default a task that runs out of memory is retried for ever
 
 head_node_type: head
 available_node_types:
-  head:  # runs the driver, which reads and writes the bucket and owns the features
+  head:  # runs the driver and the autoscaler
     resources: {CPU: 0}  # keeps tasks off it
     node_config:
       InstanceType: r6i.2xlarge
-      # An Ubuntu image of the region with Docker and an NVIDIA driver for CUDA 13.
+      # An Ubuntu image of the region with Docker, the NVIDIA Container Toolkit and a CUDA 13 driver.
       ImageId: &image ami-REPLACE
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 300, VolumeType: gp3, Encrypted: true}}
-      # Without a group of your own here and below, Ray opens SSH to every address.
-      # SecurityGroupIds: [sg-0123456789abcdef0]
-  gpu:  # gets all that it needs through Ray, so it has no IAM role
+      # For a node type without a group, Ray makes one that opens SSH to every address.
+      SecurityGroupIds: &groups [sg-REPLACE]
+      IamInstanceProfile: {Name: labelfleet-head}
+  gpu:
     min_workers: 0
     max_workers: 8
     resources: {CPU: 8, GPU: 1}
     node_config:
       InstanceType: g6.2xlarge
       ImageId: *image
+      SecurityGroupIds: *groups
+      IamInstanceProfile: {Name: labelfleet-worker}
       InstanceMarketOptions: {MarketType: spot}
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3, Encrypted: true}}

@@ -1,5 +1,5 @@
-# One training run on Kubernetes with KubeRay: `kubectl apply -f docs/rayjob.yaml`.
-# Fill in the image, the bucket and the service account. See cluster.md.
+# One training run on Kubernetes with KubeRay 1.5.1 or later: `kubectl apply -f docs/rayjob.yaml`.
+# Fill in the image, the bucket and the two service accounts, which must exist. See cluster.md.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -15,6 +15,8 @@ spec:
   rayClusterSpec:
     rayVersion: "2.61.0"
     enableInTreeAutoscaling: true
+    autoscalerOptions:
+      version: v2
     authOptions:
       mode: token
     headGroupSpec:
@@ -30,6 +32,8 @@ spec:
               env:
                 # What one worker below has. The job then asks for GPUs while no worker is up.
                 - {name: LABELFLEET_WORKER, value: "CPU=8,GPU=1"}
+                # By default a task that runs out of memory is retried for ever.
+                - &retries {name: RAY_task_oom_retries, value: "2"}
               resources:
                 limits: {cpu: 8, memory: 56Gi, ephemeral-storage: 200Gi}
     workerGroupSpecs:
@@ -40,8 +44,10 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            serviceAccountName: labelfleet-worker  # as WorkerRole in aws-stack.yaml
             containers:
               - name: worker
                 image: *image
+                env: [*retries]
                 resources:
                   limits: {cpu: 8, memory: 28Gi, nvidia.com/gpu: 1}

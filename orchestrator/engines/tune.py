@@ -8,6 +8,7 @@ import logging
 import os
 import tempfile
 from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -139,14 +140,15 @@ def optuna_search(distributions: dict[str, Any], seed: int) -> Any:
 
 
 def _tensorboard(folder: str) -> tune.Callback:
-    from tensorboardX import SummaryWriter
+    class Callback(TBXLoggerCallback):
+        def log_trial_end(self, trial: Any, failed: bool = False) -> None:
+            """Tune would copy the events out of Ray's temporary folder only with its pickles."""
+            super().log_trial_end(trial, failed)
+            for file in Path(trial.local_path).glob("events.*"):
+                location = storage.join(folder, "tensorboard", str(trial), file.name)
+                storage.write_bytes(location, file.read_bytes())
 
-    # Tune would write into Ray's temporary folder, and copy from there along with its pickles.
-    callback = TBXLoggerCallback()
-    callback._summary_writer_cls = lambda path, **options: SummaryWriter(
-        storage.join(folder, "tensorboard", os.path.basename(path)), **options
-    )
-    return callback
+    return Callback()
 
 
 def _mlflow(folder: str) -> tune.Callback:

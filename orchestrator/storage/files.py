@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import io
 import itertools
 import os
 import posixpath
@@ -25,6 +26,11 @@ REQUESTS_AT_ONCE = 64  # an object store takes tens of milliseconds to answer ea
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _URI = re.compile(r"(?!file:)([a-z][a-z0-9]+://[^/]*)(.*)", re.DOTALL)
+# A query of pyarrow's options. Any other "?" is part of a name, as in `photo.jpg?width=200`.
+_QUERY = re.compile(
+    r"([a-z0-9]+://[^/?]*)(/[^?]*)\?((?:[^?]*&)?(?:region|location|scheme|endpoint_override"
+    r"|project_id|retry_limit_seconds|smart_defaults|(?:allow|tls)_[a-z_]+)=[^?]*)"
+)
 _JOB_FOLDER = "/runtime_resources/working_dir_files/"
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LOCAL = fs.LocalFileSystem()
@@ -36,13 +42,18 @@ def is_uri(location: Location) -> bool:
 
 
 def absolute(location: Location) -> str:
+    """A URI's query moves up to its bucket, so that names can be added to the end."""
+    if query := _QUERY.fullmatch(os.fspath(location)):
+        return f"{query[1]}?{query[3].replace('/', '%2F')}{query[2]}".rstrip("/")
     if is_uri(location):
         return os.fspath(location).rstrip("/")
     return os.path.abspath(os.path.expanduser(os.fspath(location).removeprefix("file://")))
 
 
 def join(folder: Location, *names: str) -> str:
-    return (posixpath if is_uri(folder) else os.path).join(os.fspath(folder), *names)
+    return (
+        posixpath.join(absolute(folder), *names) if is_uri(folder) else os.path.join(folder, *names)
+    )
 
 
 def parent(location: Location) -> str:
@@ -91,7 +102,39 @@ def list_files(folder: Location, recursive: bool = False) -> dict[str, fs.FileIn
 def open_input(location: Location) -> pa.NativeFile:
     """A seekable file of the bytes as they are stored."""
     system, path = locate(location)
-    return system.open_input_file(path)
+    file = system.open_input_file(path)
+    return pa.PythonFile(_SeekOnRead(file), "r") if system.type_name == "gcs" else file
+
+
+class _SeekOnRead(io.RawIOBase):
+    """On `gs://` a seek is a request for bytes, which fails at the end, where zipfile starts."""
+
+    def __init__(self, file: pa.NativeFile) -> None:
+        self.file, self.size = file, file.size()
+        self.position = self.file_position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if (position := offset + (0, self.position, self.size)[whence]) < 0:
+            raise OSError(errno.EINVAL, "A seek went past the file's start")
+        self.position = position
+        return position
+
+    def read(self, count: int = -1) -> bytes:
+        left = self.size - self.position
+        if (count := left if count < 0 else min(count, left)) <= 0:
+            return b""
+        if self.position != self.file_position:
+            self.file.seek(self.position)
+        data = self.file.read(count)
+        self.position = self.file_position = self.position + len(data)
+        return bytes(data)
+
+    def close(self) -> None:
+        self.file.close()
+        super().close()
 
 
 def read_bytes(location: Location) -> bytes:

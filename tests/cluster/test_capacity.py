@@ -1,4 +1,5 @@
 import shlex
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
@@ -70,6 +71,7 @@ def test_cluster_yaml_is_private_scales_from_zero_and_describes_its_workers(conf
     assert "InstanceMarketOptions" not in head["node_config"] and head["resources"] == {"CPU": 0}
     assert worker["node_config"]["InstanceMarketOptions"] == {"MarketType": "spot"}
     assert worker["min_workers"] == 0
+    assert "--env RAY_task_oom_retries=2" in config["docker"]["run_options"]
     assert config["auth_mode"] == "token"
     assert "--dashboard-host=127.0.0.1" in shlex.split(config["head_start_ray_commands"][-1])
     assert f":{ray.__version__}-" in config["docker"]["image"]
@@ -78,9 +80,63 @@ def test_cluster_yaml_is_private_scales_from_zero_and_describes_its_workers(conf
     assert promised_worker() == Amount(worker["resources"]["CPU"], worker["resources"]["GPU"])
 
 
+@pytest.fixture
+def stack():
+    """The resources of the CloudFormation template, with `!Ref X` read as X."""
+
+    class Loader(yaml.SafeLoader):
+        pass
+
+    Loader.add_multi_constructor("!", lambda loader, tag, node: node.value)
+    template = yaml.load((ROOT / "docs/aws-stack.yaml").read_text(), Loader)
+    return {name: one["Properties"] for name, one in template["Resources"].items()}
+
+
+def test_the_stack_admits_only_the_nodes_and_the_user_and_keeps_workers_from_runs(stack):
+    assert [rule["CidrIp"] for rule in stack["Nodes"]["SecurityGroupIngress"]] == ["SshFrom"]
+    between = stack["BetweenNodes"]
+    assert (between["IpProtocol"], between["SourceSecurityGroupId"]) == ("-1", between["GroupId"])
+    statements = stack["WorkerRole"]["Policies"][0]["PolicyDocument"]["Statement"]
+    [writable] = [one["Resource"] for one in statements if "s3:PutObject" in one["Action"]]
+    keys = ["cache/features/a.npz", "runs/a/unfinished/b.npz", "runs/a/manifest.json", "data/a.csv"]
+    allowed = [any(fnmatch(f"arn:aws:s3:::${{Bucket}}/{k}", one) for one in writable) for k in keys]
+    assert allowed == [True, True, False, False]
+
+
+def test_ray_launches_every_node_in_the_given_group_and_opens_none_itself(s3, config, stack):
+    """Ray's own bootstrap and node provider, on moto's EC2 and IAM."""
+    import boto3
+    from ray.autoscaler._private.aws.config import bootstrap_aws
+    from ray.autoscaler._private.aws.node_provider import AWSNodeProvider
+
+    aws, nodes = (
+        boto3.Session(region_name=config["provider"]["region"]),
+        config["available_node_types"],
+    )
+    config["auth"]["ssh_private_key"] = "unused"  # or Ray writes a key into the home folder
+    for node in nodes.values():
+        node["node_config"]["KeyName"] = "unused"
+    with pytest.raises(AssertionError):
+        bootstrap_aws(config)  # with the placeholder still in it
+
+    ec2 = aws.resource("ec2")
+    group = ec2.create_security_group(GroupName="nodes", Description="nodes")
+    nodes["head"]["node_config"]["SecurityGroupIds"][0] = group.id
+    provider = AWSNodeProvider(config["provider"], config["cluster_name"])
+    launched = bootstrap_aws(config)["available_node_types"]
+    for name, profile in (("head", stack["HeadProfile"]), ("gpu", stack["WorkerProfile"])):
+        profile = aws.resource("iam").create_instance_profile(
+            InstanceProfileName=profile["InstanceProfileName"]
+        )
+        [made] = provider.create_node(launched[name]["node_config"], {}, 1).values()
+        assert [one["GroupId"] for one in made.security_groups] == [group.id]
+        assert ec2.Instance(made.id).iam_instance_profile["Arn"] == profile.arn
+    assert {one.group_name for one in ec2.security_groups.all()} == {"default", "nodes"}
+
+
 def cluster_yaml_variable():
     options = yaml.safe_load((ROOT / "cluster.yaml").read_text())["docker"]["run_options"]
-    [setting] = [option.removeprefix("--env ") for option in options if "--env" in option]
+    [setting] = [option.removeprefix("--env ") for option in options if WORKER_VARIABLE in option]
     return setting.split("=", 1)
 
 
@@ -91,5 +147,8 @@ def test_the_rayjob_describes_its_workers_and_ends_with_the_job(monkeypatch):
     limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
     for variable in head["env"]:
         monkeypatch.setenv(**variable)
+    for pod in (head, *group["template"]["spec"]["containers"]):
+        assert {"name": "RAY_task_oom_retries", "value": "2"} in pod["env"]
+    assert job["rayClusterSpec"]["autoscalerOptions"] == {"version": "v2"}
     assert promised_worker() == Amount(limits["cpu"], limits["nvidia.com/gpu"])
     assert job["shutdownAfterJobFinishes"] and group["minReplicas"] == 0

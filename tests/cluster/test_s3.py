@@ -1,6 +1,7 @@
 """Data, images, cache and output on an S3 server."""
 
 import logging
+import os
 import time
 
 import numpy as np
@@ -58,6 +59,31 @@ def test_a_failed_write_leaves_the_old_object(bucket):
         raise KeyboardInterrupt
     assert list(storage.list_files(bucket)) == ["a.csv"]
     assert storage.read_bytes(f"{bucket}/a.csv") == b"old"
+
+
+@pytest.mark.parametrize("query", ["region=us-east-1", "scheme=http&endpoint_override={}"])
+def test_a_query_configures_the_bucket_and_is_no_part_of_a_key(bucket, tmp_path, query):
+    query = query.format(os.environ["AWS_ENDPOINT_URL"])
+    rows = "".join(f"{n}.5,{'a' if n < 20 else 'b'};c\n" for n in range(40))
+    (tmp_path / "a.csv").write_text("x,labels\n" + rows)
+    train(tmp_path / "a.csv", f"{bucket}/run/?{query}", recipe="ecc")
+    keys = storage.list_files(bucket, recursive=True)
+    assert "run/manifest.json" in keys and not any("=" in key for key in keys)
+    assert load(f"{bucket}/run?{query}").labels == ("a", "b", "c")
+
+
+def test_another_question_mark_is_part_of_the_name(bucket):
+    storage.write_bytes(f"{bucket}/photo.jpg?width=200", b"")
+    assert list(storage.list_files(bucket)) == ["photo.jpg?width=200"]
+
+
+def test_an_empty_folder_marker_does_not_pass_for_an_unfinished_run(s3, bucket):
+    storage.write_bytes(f"{bucket}/run/unfinished/gone", b"")
+    storage.delete(f"{bucket}/run/unfinished/gone")
+    assert storage.is_folder(f"{bucket}/run/unfinished")  # pyarrow has left its marker
+    storage.write_bytes(f"{bucket}/run/report.html", b"mine")
+    with pytest.raises(UserError, match="holds other files"):
+        train("absent.csv", f"{bucket}/run")
 
 
 def test_a_missing_bucket_is_refused_before_the_data_is_read(s3):

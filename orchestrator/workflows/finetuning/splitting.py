@@ -35,7 +35,9 @@ class RowSplit:
 
 def split_rows(problem: Problem, start: Pretrained, unseen_share: float, seed: int) -> RowSplit:
     """Rows that the backbone `start` has seen already can only be learned from."""
-    known = np.array([digest in start.seen_digests for digest in Images.of(problem.files).digests])
+    known = np.array(
+        [digest.lower() in start.seen_digests for digest in Images.of(problem.files).digests]
+    )
     if problem.named_groups is not None:
         known |= np.isin(problem.named_groups, list(start.seen_groups))
     fresh = np.flatnonzero(~np.isin(problem.rows.groups, problem.rows.groups[known]))
