@@ -79,7 +79,7 @@ class BaseRecipe:
                 "`base.kind: [logistic, extra_trees]`."
             )
         base = self
-        if self.start.head.kind == "kernel":
+        if self.start.head.kind not in ("dense", "conv"):
             head = {"head.kind": "conv" if has_images else "dense"}
             base = replace(self, fixed=head | self.fixed)
         axes: dict[str, Any] = {"head.hidden": HIDDEN}
