@@ -64,9 +64,8 @@ class QuantizedStage:
         self, convolutions: Sequence[nn.Conv2d], steps: Sequence[float], first: bool, last: bool
     ) -> None:
         self.step, self.first, self.last = steps[-1], first, last
-        self.session = functools.cache(
-            functools.partial(_session, _model(convolutions, steps, INPUT_ZERO * first))
-        )
+        self.model = _model(convolutions, steps, INPUT_ZERO * first)
+        self.session = functools.cache(functools.partial(_session, self.model))
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
         if self.first:
