@@ -113,7 +113,7 @@ def _epoch(training: Any, *, device: str) -> None:
 
 
 def _finite(scores: np.ndarray) -> np.ndarray:
-    if not np.isfinite(scores).all():
+    if not np.isfinite(scores.sum()):
         raise UserError("Training diverged: its scores are not numbers.")
     return scores
 
