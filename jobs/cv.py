@@ -29,6 +29,5 @@ def cv(
         print(json.dumps(result))
     else:
         print(f"Over {result['folds']} folds:")
-        print_metrics(
-            {"mean": {name: result[name] for name in result["std"]}, "std": result["std"]}
-        )
+        means = {name: result[name] for name in result["std"]}
+        print_metrics({"mean": means, "std": result["std"]}, result["intervals"])

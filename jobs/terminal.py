@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from labelfleet.orchestrator.engines import progress
@@ -45,8 +45,17 @@ def _bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
         yield lambda steps: bar.advance(task, steps)
 
 
-def print_metrics(columns: Mapping[str, Mapping[str, float]]) -> None:
-    """A line for each metric of the first column."""
-    print(f"{'':<17}" + "".join(f"{title:>12}" for title in columns))
-    for name in next(iter(columns.values())):
-        print(f"{name:<17}" + "".join(f"{column[name]:>12.4f}" for column in columns.values()))
+def print_metrics(
+    columns: Mapping[str, Mapping[str, float]],
+    intervals: Mapping[str, Sequence[float]] | None = None,
+) -> None:
+    """A line for each metric of the first column, which `intervals` belong to."""
+    names = list(next(iter(columns.values())))
+    table = [[f"{'':<17}", *(f"{name:<17}" for name in names)]]
+    for title, column in columns.items():
+        table.append([f"{title:>12}", *(f"{column[name]:>12.4f}" for name in names)])
+    if intervals:
+        ranges = ("  {:.4f} to {:.4f}".format(*intervals[name]) for name in names)
+        table.insert(2, [f"{'95% interval':>18}", *ranges])
+    for line in zip(*table, strict=True):
+        print("".join(line))

@@ -38,4 +38,5 @@ def train(
 def print_summary(summary: dict[str, Any]) -> None:
     if summary["metrics"]:
         print(f"On {summary['reported_rows']:,} held-out rows that tuned nothing:")
-        print_metrics({"model": summary["metrics"], "commonest": summary["baseline"]})
+        columns = {"model": summary["metrics"], "commonest": summary["baseline"]}
+        print_metrics(columns, summary.get("intervals"))

@@ -48,7 +48,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    script = (TEMPLATES / "tables.js").read_text(encoding="utf-8")
+    script = (TEMPLATES / "page.js").read_text(encoding="utf-8")
     environment.filters |= {"fraction": fraction, "count": "{:,}".format}
     environment.globals |= {
         "style": (TEMPLATES / "style.css").read_text(encoding="utf-8"),

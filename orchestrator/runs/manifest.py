@@ -18,13 +18,13 @@ from labelfleet.orchestrator.runs.model_files import MANIFEST, ModelFiles
 from labelfleet.orchestrator.runs.run import TRAINED_ROWS, StoredRun
 from labelfleet.orchestrator.runs.trained_rows import TrainedRows
 from labelfleet.orchestrator.scoring.decisions import Rule
+from labelfleet.orchestrator.scoring.operating_points import Curve
 from labelfleet.orchestrator.storage.models import save_model
 from labelfleet.orchestrator.storage.third_party import library_versions
 from labelfleet.workers.errors import UserError
 from labelfleet.workers.targets import Schema
 
 FORMAT = 2
-_ADDED_IN_FORMAT_2 = ("knows_its_rows",)
 _LIBRARIES = ("labelfleet", "torch", "timm", "scikit-learn", "numpy")
 
 
@@ -46,11 +46,13 @@ def save_run(run: StoredRun, trained: TrainedRows, extra_files: Mapping[str, str
         "training_rows": fitted.training_rows,
         "summary": run.summary,
         "knows_its_rows": run.knows_its_rows,
+        "curve": run.curve and vars(run.curve),
     }
     left_out = [] if run.backbones else ["features"]
+    indent = 1 if fitted.schema.n_outputs <= 1000 else None  # indenting is ten times as slow
     texts = {
         "recipe.yaml": to_yaml(run.recipe, left_out),
-        "metrics.json": json.dumps(run.summary, indent=1, ensure_ascii=False),
+        "metrics.json": json.dumps(run.summary, indent=indent, ensure_ascii=False),
         **extra_files,
         MANIFEST: json.dumps(manifest),
     }
@@ -116,5 +118,7 @@ def _open(folder: str, manifest: dict[str, Any]) -> StoredRun:
     fitted = Fitted(schema, members, Rule(**manifest["rule"]), counts, manifest["training_rows"])
     encoder = manifest["encoder"] and TableEncoder.from_json(manifest["encoder"])
     rest = {key: manifest[key] for key in ("layout", "backbones", "label_names", "summary")}
-    rest |= {key: manifest[key] for key in _ADDED_IN_FORMAT_2 if key in manifest}
+    if manifest["format"] > 1:
+        rest["knows_its_rows"] = manifest["knows_its_rows"]
+        rest["curve"] = Curve(**curve) if (curve := manifest.get("curve")) else None
     return StoredRun(folder, recipe, fitted, encoder, **rest)

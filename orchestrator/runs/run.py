@@ -12,6 +12,7 @@ from labelfleet.orchestrator.features.tables.encoder import TableEncoder
 from labelfleet.orchestrator.pipeline.fitted import Fitted
 from labelfleet.orchestrator.runs.model_files import ModelFiles
 from labelfleet.orchestrator.runs.trained_rows import TrainedRows
+from labelfleet.orchestrator.scoring.operating_points import Curve
 from labelfleet.orchestrator.storage.models import load_model
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class StoredRun:
     label_names: dict[str, str]
     summary: dict[str, Any]  # as in metrics.json
     knows_its_rows: bool = False  # a run of format 1 has no TRAINED_ROWS
+    curve: Curve | None = None  # precision and recall on the held-out rows
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -41,6 +43,11 @@ class StoredRun:
     def metrics(self) -> dict[str, float]:
         """On validation rows that chose nothing."""
         return dict(self.summary["metrics"])
+
+    @property
+    def intervals(self) -> dict[str, list[float]]:
+        """The 95% interval, [low, high], of each of `metrics`. A run of format 1 has none."""
+        return dict(self.summary.get("intervals", {}))
 
     def __repr__(self) -> str:
         noun, metric = (

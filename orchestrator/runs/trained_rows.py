@@ -57,7 +57,7 @@ class TrainedRows:
         found, doubtful, chance = np.zeros(len(digests), bool), np.zeros(len(digests), bool), 0.0
         whole = self._find_sequence(digests)
         for length in range(1, LONGEST + 1):
-            start, stop = np.searchsorted(self.digests, np.uint64([1 << length, 2 << length]))
+            start, stop = self.digests.searchsorted(np.array([1, 2], "u8") << length).tolist()
             if start == stop:
                 continue
             matches = np.isin(_shortened(digests, length), self.digests[start:stop])
@@ -102,8 +102,8 @@ def _shortened(digests: np.ndarray, lengths: np.ndarray | int) -> np.ndarray:
 
 def _weighted_sums(digests: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The prefixes of a polynomial hash modulo 2**64, and its powers. Both are (rows + 1,)."""
-    powers = np.cumprod(np.concatenate([np.uint64([1]), np.full(len(digests), _MULTIPLIER, "u8")]))
-    return np.concatenate([np.uint64([0]), np.cumsum(digests * powers[:-1])]), powers
+    powers = np.cumprod(np.insert(np.full(len(digests), _MULTIPLIER, "u8"), 0, 1))
+    return np.insert(np.cumsum(digests * powers[:-1]), 0, 0), powers
 
 
 def guessing_bits(matrix: Matrix) -> np.ndarray:

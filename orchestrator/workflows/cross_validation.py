@@ -14,6 +14,7 @@ from labelfleet.orchestrator.pipeline.fitting import fit_problem
 from labelfleet.orchestrator.pipeline.inference import Scores
 from labelfleet.orchestrator.pipeline.problem import Problem, assemble, read_problem
 from labelfleet.orchestrator.pipeline.splitting import stratified_places
+from labelfleet.orchestrator.scoring.intervals import Spread, jackknife
 from labelfleet.orchestrator.workflows.options import RecipeOptions
 from labelfleet.orchestrator.workflows.training import prepare
 from labelfleet.workers.errors import UserError
@@ -31,8 +32,8 @@ def cross_validate(
     columns: DataOptions,
     resources: Resources,
 ) -> dict[str, Any]:
-    """The mean of each metric over the folds, with `std` and `per_fold`."""
-    chosen, results = recipe.load(), []
+    """The mean of each metric over the folds, with `intervals`, `std` and `per_fold`."""
+    chosen, results, spreads = recipe.load(), [], []
     if folds is not None and columns.fold_column:
         raise UserError("Give --folds or --fold-column, not both.")
     with Workspace(resources) as workspace:
@@ -56,12 +57,18 @@ def cross_validate(
             truth = in_scope(problem.targets.take(outside), fitted.schema, chosen)
             new = featurizer.featurize([rows.take(outside)], block, engine)
             scores = Scores(fitted, new, engine)
-            results.append(assess(fitted, scores, truth).metrics)
+            found = assess(fitted, scores, truth)
+            results.append(found.metrics)
+            left_out = jackknife(found, problem.rows.groups[outside])
+            spreads.append({name: Spread.of(values) for name, values in left_out.items()})
     table = {name: [result[name] for result in results] for name in results[0]}
+    means = {name: float(np.mean(values)) for name, values in table.items()}
+    spread = {name: Spread.of_mean([own[name] for own in spreads]) for name in means}
     return {
         "rows": len(fold),
         "folds": len(results),
-        **{name: float(np.mean(values)) for name, values in table.items()},
+        **means,
+        "intervals": {name: spread[name].around_share(mean) for name, mean in means.items()},
         "std": {name: float(np.std(values, ddof=1)) for name, values in table.items()},
         "per_fold": results,
     }

@@ -49,15 +49,15 @@ def digests_of(run: StoredRun, data: Dataset, workspace: Workspace) -> np.ndarra
     return row_digests(run.encoder, data.table, workspace)
 
 
-def find_trained(run: StoredRun, digests: np.ndarray) -> np.ndarray | None:
-    """(rows,) True where the run trained on a row; None if it is too old to know."""
+def find_trained(run: StoredRun, digests: np.ndarray) -> np.ndarray:
+    """(rows,) True where the run is known to have trained on a row."""
     if run.trained_rows is None:
         log.warning(
             "%s is from an earlier labelfleet, and cannot tell which rows it trained on. "
             "Train it again to record them.",
             run.folder,
         )
-        return None
+        return np.zeros(len(digests), bool)
     overlap = run.trained_rows.find(digests)
     if overlap.chance >= 0.001 and not overlap.rows.all():
         log.info(

@@ -19,6 +19,8 @@ from labelfleet.orchestrator.report import REPORT
 from labelfleet.orchestrator.report.run_page import render_run
 from labelfleet.orchestrator.runs.manifest import save_run
 from labelfleet.orchestrator.runs.model_files import RUN_FOLDER, ModelFiles
+from labelfleet.orchestrator.scoring.intervals import intervals, jackknife
+from labelfleet.orchestrator.scoring.operating_points import Curve
 from labelfleet.orchestrator.storage.folders import claim
 from labelfleet.orchestrator.workflows.options import RecipeOptions, TrainOptions
 from labelfleet.orchestrator.workflows.overlap import record_rows
@@ -78,13 +80,17 @@ class RunWriter:
         metric = recipe.metric(fitted.schema.is_tags)
         summary = problem.counts() | {"engine": engine.name}
         summary |= {"seconds": round(time.monotonic() - self.start, 1), "optimize": metric}
-        summary |= {"metrics": {}, "baseline": {}, "tried": fitted.tried}
+        summary |= {"metrics": {}, "intervals": {}, "baseline": {}, "tried": fitted.tried}
         summary |= {"skipped_images": list(problem.skipped)}
         truth = in_scope(problem.targets, fitted.schema, recipe)
-        if figures := validation_figures(fitted, truth, metric):
+        model = curve = None
+        if (figures := validation_figures(fitted, truth, metric)) and (held := fitted.held_out):
             model, baseline = figures
+            groups = problem.rows.groups[held.rows[held.reported]]
+            summary["intervals"] = intervals(model.metrics, jackknife(model, groups))
             summary |= {"metrics": model.metrics, "baseline": baseline.metrics}
             summary |= {"reported_rows": model.rows, model.details_key: model.details}
+            curve = Curve.of(held.scores, truth.take(held.rows), fitted.rule, fitted.schema)
         backbones, files = [], ModelFiles(folder)
         if featurizer.backbones is not None:
             from labelfleet.orchestrator.runs.backbones import save_backbone
@@ -94,7 +100,8 @@ class RunWriter:
                 save_backbone(b, used[b.digest], files) for b in featurizer.backbones.backbones
             ]
         described = (problem.data.layout, backbones, self.label_names, summary)
-        run = Run(folder, recipe, fitted, featurizer.encoder, *described, knows_its_rows=True)
-        page = render_run(run, problem, thumbnails=self.thumbnails)
+        added: dict[str, Any] = {"knows_its_rows": True, "curve": curve}
+        run = Run(folder, recipe, fitted, featurizer.encoder, *described, **added)
+        page = render_run(run, problem, model, thumbnails=self.thumbnails)
         save_run(run, record_rows(problem, featurizer, engine), {REPORT: page})
         return run

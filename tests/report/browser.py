@@ -58,6 +58,12 @@ class Browser:
         assert "exceptionDetails" not in reply, reply
         return reply["result"].get("value")
 
+    def fits_width(self, width):
+        """Whether the page needs no sideways scrolling on a screen so wide."""
+        screen = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+        self.call("Emulation.setDeviceMetricsOverride", **screen)
+        return self.value("document.documentElement.scrollWidth") <= width
+
     def texts(self, selector):
         return self.value(f"[...document.querySelectorAll({selector!r})].map(e => e.textContent)")
 

@@ -1,7 +1,7 @@
 import csv
 import json
 import re
-from dataclasses import replace
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -11,19 +11,15 @@ from sklearn.calibration import calibration_curve
 from sklearn.metrics import confusion_matrix, f1_score
 
 from labelfleet import sweep, train
-from labelfleet.orchestrator.report import outcomes
+from labelfleet.orchestrator.report import mistakes
 from labelfleet.orchestrator.report.charts import BOTTOM, LEFT, RIGHT, TOP, Axis, Chart, Series
+from labelfleet.orchestrator.report.label_figures import label_table
+from labelfleet.orchestrator.report.names import Names
 from labelfleet.workers.targets import UNKNOWN, Schema, Targets
-from tests.report.browser import chromium
+from tests.report.made_up import measured
 
 MARKUP = ["<script>", "</script><img src=x onerror=alert(1)>", "\"'&amp <!--"]
 DENSE = {"head.kind": "dense", "head.hidden": 16, "head.epochs": 4}
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    with chromium(tmp_path_factory.mktemp("profile")) as started:
-        yield started
 
 
 def write_tags(file, names, rows=120):
@@ -45,12 +41,14 @@ def test_a_run_shows_its_figures_and_markup_stays_text(tmp_path, browser):
     assert browser.texts("h1") == ["<i>data.jsonl"]
     assert browser.texts(".headlines b")[0] == f"{run.metrics['samples_f1']:.3f}"
     assert f"{run.summary['baseline']['samples_f1']:.3f}" in browser.texts(".headlines span")[0]
+    low, high = run.intervals["samples_f1"]
+    assert browser.texts(".interval")[0] == f"{low:.3f} to {high:.3f}"
     assert browser.texts("figure h3") == [
-        *("F1 against label frequency", "Calibration", "Threshold curve"),
-        *("Learning curves", "Cluster sizes", "Task times"),
+        *("F1 against label frequency", "Precision against recall", "Calibration"),
+        *("Threshold curve", "Learning curves", "Cluster sizes", "Task times"),
     ]
-    assert set(browser.texts(".paged td:first-child")) == {*MARKUP, "<u>lung"}
-    shown = dict(zip(*(browser.texts(f".paged td:nth-child({n})") for n in (2, 8)), strict=True))
+    assert set(browser.texts("#labels td:first-child")) == {*MARKUP, "<u>lung"}
+    shown = dict(zip(*(browser.texts(f"#labels td:nth-child({n})") for n in (2, 8)), strict=True))
     assert shown == {name: f"{own['f1']:.3f}" for name, own in run.summary["per_label"].items()}
     assert {text[:3] for text in browser.texts(".examples h3")} == {"<b>"}
     assert not browser.texts("img, u, h1 i, h3 b")
@@ -68,15 +66,15 @@ def test_20000_labels_make_a_small_page_that_filters_sorts_and_turns(tmp_path, b
     browser.open(page)
     assert page.stat().st_size < 1.5e6
     assert browser.value("document.querySelectorAll('*').length") < 1500
-    assert browser.texts(".paged td:first-child")[0] == "common"
-    browser.value("document.querySelector('th button').click()")
-    browser.value("document.querySelector('.on').click()")
-    assert browser.texts(".paged td:first-child")[:2] == ["L24", "L25"]
+    assert browser.texts("#labels td:first-child")[0] == "common"
+    browser.value("document.querySelector('#labels th button').click()")
+    browser.value("document.querySelector('#labels .on').click()")
+    assert browser.texts("#labels td:first-child")[:2] == ["L24", "L25"]
     browser.value(
-        "const box = document.querySelector('input');"
+        "const box = document.querySelector('#labels input');"
         "box.value = 'l19999'; box.dispatchEvent(new Event('input'))"
     )
-    assert browser.texts(".paged td:first-child") == ["L19999"]
+    assert browser.texts("#labels td:first-child") == ["L19999"]
 
 
 def test_multi_dimensional_targets_get_confusion_matrices(tmp_path, browser):
@@ -128,22 +126,23 @@ def tags():
     random = np.random.default_rng(0)
     scores = random.uniform(0.02, 1, (300, 5)).astype(np.float32)
     codes = (random.random(scores.shape) < scores**2).astype(int)
-    return codes, outcomes.Outcomes(scores, scores > 0.5, Targets.from_tags("abcde", codes))
+    return codes, scores
 
 
 def test_calibration_agrees_with_scikit_learn_on_the_known_cells(tags):
-    codes, predicted = tags
+    codes, scores = tags
     codes[::3, 1] = UNKNOWN
-    predicted = replace(predicted, truth=Targets.from_codes(predicted.truth.schema, codes))
-    found, mean = calibration_curve(codes[codes >= 0], predicted.scores[codes >= 0], n_bins=10)
-    np.testing.assert_allclose(outcomes.reliability(predicted)[:2], [mean, found], rtol=1e-5)
+    predicted = measured(scores, codes).outcomes
+    found, mean = calibration_curve(codes[codes >= 0], scores[codes >= 0], n_bins=10)
+    np.testing.assert_allclose(mistakes.reliability(predicted)[:2], [mean, found], rtol=1e-5)
 
 
 def test_the_examples_are_the_rows_of_highest_and_lowest_f1(tags):
-    codes, predicted = tags
-    f1 = f1_score(codes.T, predicted.decisions.T, average=None, zero_division=np.nan)
+    codes, scores = tags
+    predicted = measured(scores, codes).outcomes
+    f1 = f1_score(codes.T, scores.T > 0.5, average=None, zero_division=np.nan)
     ordered = np.sort(f1[np.isfinite(f1)])
-    best, worst = outcomes.best_and_worst(predicted)
+    best, worst = mistakes.best_and_worst(predicted)
     np.testing.assert_allclose([f1[one.row] for one in worst], ordered[:6])
     np.testing.assert_allclose([f1[one.row] for one in best], ordered[::-1][:6])
     for one in best + worst:
@@ -155,12 +154,33 @@ def test_a_confusion_matrix_agrees_with_scikit_learn():
     random, schema = np.random.default_rng(0), Schema(("s", "t"), (("a", "b"), ("c", "d", "e")))
     true = np.column_stack([random.integers(2, size=90), random.integers(-1, 3, size=90)])
     predicted = np.column_stack([random.integers(2, size=90), random.integers(3, size=90)])
-    decisions = Targets.from_codes(schema, predicted).positives.toarray()
-    both = outcomes.Outcomes(decisions * 1.0, decisions, Targets.from_codes(schema, true))
-    grid = outcomes.confusion_matrices(both, ["s", "t"], list("abcde"))[1]
+    scores = Targets.from_codes(schema, predicted).positives.toarray().astype(np.float32)
+    grid = mistakes.confusion_matrices(measured(scores, true, schema).outcomes, Names(schema, {}))[
+        1
+    ]
     known = true[:, 1] != UNKNOWN
     cells = [[int(text or 0) for text, _ in line] for line in grid.cells]
     assert cells == confusion_matrix(true[known, 1], predicted[known, 1]).tolist()
+
+
+def test_the_confused_pairs_are_those_that_a_loop_counts(tags):
+    codes, scores = tags
+    outcomes = measured(scores, codes).outcomes
+    table = mistakes.confused_pairs(outcomes, Names(outcomes.truth.schema, {}))
+    counted = Counter(
+        (f"t{missed}", f"t{wrong}")
+        for true, given in zip(codes == 1, scores > 0.5, strict=True)
+        for missed in np.flatnonzero(true & ~given)
+        for wrong in np.flatnonzero(given & ~true)
+    )
+    assert {(a, b): int(rows) for a, b, rows, _ in table.rows} == counted
+
+
+def test_a_million_labels_make_a_small_table():
+    schema = Schema(tuple(f"{'long name ' * 12}{n}" for n in range(1_000_000)))
+    table = label_table(Names(schema, {}), np.arange(1_000_000), None, "")
+    assert table.rows[0] == [schema.names[-1], "999999"]
+    assert 1e6 < len(json.dumps(table.rows)) < 4e6
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)

@@ -44,3 +44,18 @@ for (const box of document.querySelectorAll(".paged")) {
   find(".on").addEventListener("click", () => show(start + size));
   show(0);
 }
+
+// Shows only the cards whose data matches every list above them.
+for (const box of document.querySelectorAll(".filtered")) {
+  const lists = [...box.querySelectorAll("select")];
+  const cards = [...box.querySelectorAll(".card")];
+  const show = () => {
+    for (const card of cards) {
+      card.hidden = lists.some(({ name, value }) => value && card.dataset[name] !== value);
+    }
+    const shown = cards.filter((card) => !card.hidden).length;
+    box.querySelector("output").textContent = `${shown} of ${cards.length}`;
+  };
+  box.addEventListener("change", show);
+  show();
+}

@@ -1,0 +1,61 @@
+"""A labelled file as `evaluate`, `compare` and `review` need it for one run."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from labelfleet.orchestrator.data.dataset import Dataset
+from labelfleet.orchestrator.data.options import DataOptions
+from labelfleet.orchestrator.data.reading import read_dataset
+from labelfleet.orchestrator.features.images.scan import usable_rows
+from labelfleet.orchestrator.features.workspace import Workspace
+from labelfleet.orchestrator.pipeline.assessment import in_scope
+from labelfleet.orchestrator.pipeline.inference import Scores
+from labelfleet.orchestrator.pipeline.problem import row_groups
+from labelfleet.orchestrator.runs.run import StoredRun
+from labelfleet.orchestrator.workflows.overlap import digests_of, find_trained
+from labelfleet.workers.features import Features
+from labelfleet.workers.targets import Targets
+
+
+@dataclass(frozen=True)
+class LabelledRows:
+    """The rows that can be used. The arrays are (rows,)."""
+
+    run: StoredRun
+    data: Dataset
+    truth: Targets  # in the run's terms
+    numbers: np.ndarray  # each row's place among those that were read
+    groups: np.ndarray  # copies and the rows of one --group share a number
+    trained: np.ndarray  # True where the run is known to have trained on the row
+
+    @classmethod
+    def read(
+        cls, run: StoredRun, source: Any, columns: DataOptions, workspace: Workspace, skip: bool
+    ) -> "LabelledRows":
+        """`skip` goes on without the images that cannot be read."""
+        data = read_dataset(source, columns, run.layout, on_disk=True)
+        assert data.targets is not None
+        truth = in_scope(data.targets, run.fitted.schema, run.recipe)
+        data, numbers = usable_rows(data, workspace, skip)
+        digests = digests_of(run, data, workspace)
+        groups = row_groups([data], None if data.digests else digests)
+        return cls(run, data, truth.take(numbers), numbers, groups, find_trained(run, digests))
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def where(self, kept: np.ndarray) -> "LabelledRows":
+        if kept.all():
+            return self
+        rows = np.flatnonzero(kept)
+        arrays = {name: getattr(self, name)[rows] for name in ("numbers", "groups", "trained")}
+        return replace(self, data=self.data.take(rows), truth=self.truth.take(rows), **arrays)
+
+    def features(self, workspace: Workspace) -> Features:
+        featurizer, block = self.run.featurizer(workspace.cache), self.run.recipe.channel_block
+        return featurizer.featurize([self.data], block, workspace.engine())
+
+    def scores(self, workspace: Workspace) -> Scores:
+        return Scores(self.run.fitted, self.features(workspace), workspace.engine())
