@@ -69,7 +69,7 @@ def test_kinds_that_measure_distances_ignore_the_features_units():
 )
 def test_a_flat_forest_grown_in_lots_equals_scikit_learns(reference, form, monkeypatch):
     monkeypatch.setattr(forest, "GROWN_CELLS", 4000)
-    monkeypatch.setattr(forest, "WALKERS", 500)
+    monkeypatch.setattr(forest, "DESCENT_PAIRS", 500)
     features, codes = linked_classes()
     arrays = forest.grow(clone(reference), form(features), codes[:, 2])
     expected = clone(reference).fit(form(features), codes[:, 2]).predict_proba(features + 0.1)

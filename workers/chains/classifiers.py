@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse, special
 
 from labelfleet.workers.chains import forest
-from labelfleet.workers.chains.links import Base, Lesson, LinkScorer, Trainer, choose, commit
+from labelfleet.workers.chains.links import Base, ChainData, LinkScorer, Trainer, choose, favour
 from labelfleet.workers.errors import UserError
 from labelfleet.workers.features import Features, Matrix
 from labelfleet.workers.targets import UNKNOWN, Schema, Targets
@@ -19,17 +19,17 @@ WATCHED_SHARE = 0.15  # of a link's rows, which tell the dense head when to stop
 FEWEST_WATCHED = 20
 
 
-class OneByOne(Base):
+class PerLinkBase(Base):
     @abstractmethod
     def fit_link(self, features: Matrix, codes: np.ndarray, seed: int, device: str) -> Model:
         """`codes` holds each of 0, 1, ... at least once. `info["kind"]` says how to score."""
 
-    def trainer(self, lesson: Lesson) -> Trainer:
-        return _Trainer(self, lesson)
+    def trainer(self, chain: ChainData) -> Trainer:
+        return _Trainer(self, chain)
 
 
 @dataclass(frozen=True)
-class Classifier(OneByOne):
+class Classifier(PerLinkBase):
     prototype: Any  # unfitted; cloned for each link
     identity: str  # a hash of `prototype`, whose repr may leave settings out
 
@@ -49,7 +49,7 @@ class Classifier(OneByOne):
         try:
             if forest.is_forest(estimator):
                 return Model(forest.grow(estimator, features, codes), {"kind": "forest"})
-            estimator.fit(_offered(features, dense_only), codes)
+            estimator.fit(_as_input(features, dense_only), codes)
         except ValueError as error:
             raise UserError(
                 f"The base model {type(estimator).__name__} cannot learn from this data: {error} "
@@ -59,7 +59,7 @@ class Classifier(OneByOne):
 
 
 @dataclass(frozen=True)
-class Dense(OneByOne):
+class Dense(PerLinkBase):
     settings: dict[str, Any] = field(default_factory=dict)  # of `NeuralHead`
     uses_gpu = True
 
@@ -82,14 +82,14 @@ class Dense(OneByOne):
 
 
 class _Trainer(Trainer):
-    def __init__(self, base: OneByOne, lesson: Lesson) -> None:
-        super().__init__(lesson)
-        self.base, self.features = base, lesson.read(lesson.rows)
+    def __init__(self, base: PerLinkBase, chain: ChainData) -> None:
+        super().__init__(chain)
+        self.base, self.features = base, chain.read(chain.rows)
         self.latest = 0, self.features
 
-    def fit(self, link: int, hidden: np.ndarray | None = None) -> Model:
-        codes, job = self.lesson.answers.codes(link), self.lesson.job
-        known = codes != UNKNOWN if hidden is None else (codes != UNKNOWN) & ~hidden
+    def fit(self, link: int, held_out: np.ndarray | None = None) -> Model:
+        codes, job = self.chain.labels.codes(link), self.chain.job
+        known = codes != UNKNOWN if held_out is None else (codes != UNKNOWN) & ~held_out
         seen, renumbered = np.unique(codes[known], return_inverse=True)
         if len(seen) < 2:
             return Model(info={"kind": "constant", "classes": seen.tolist() or [0]})
@@ -99,7 +99,7 @@ class _Trainer(Trainer):
         return model
 
     def predict(self, link: int, fitted: Model) -> np.ndarray:
-        scores = _link_scores(fitted, self.schema, link, self._design(link), self.lesson.job.device)
+        scores = _link_scores(fitted, self.schema, link, self._design(link), self.chain.job.device)
         return choose(scores, self.schema.is_tags)
 
     def finish(self, links: list[Model]) -> Model:
@@ -110,7 +110,7 @@ class _Trainer(Trainer):
         )
 
     def _design(self, link: int) -> Matrix:
-        visible = self.lesson.visible(link)
+        visible = self.chain.visible(link)
         if self.latest[0] != visible:
             self.latest = visible, _join(self.features, self.inputs.leading(visible))
         return self.latest[1]
@@ -144,31 +144,31 @@ def _link_scores(
     elif kind == "dense":
         scores[:, seen] = _network_scores(model, features, device)
     else:
-        features = _offered(features, model.info["dense_only"])
+        features = _as_input(features, model.info["dense_only"])
         scores[:, seen], decided = _estimator_scores(model.estimators[0], features, len(seen))
     codes = scores.argmax(axis=1) if decided is None else np.array(seen)[decided]
     own = scores[:, 1:] if schema.is_tags else scores
-    return commit(own, codes, schema.is_tags).astype(np.float32)
+    return favour(own, codes, schema.is_tags).astype(np.float32)
 
 
 def _estimator_scores(
     estimator: Any, features: Matrix, n_classes: int
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Probabilities, and the estimator's own choices where they may not be the likeliest."""
-    has_chances = hasattr(estimator, "predict_proba")
-    if not has_chances and hasattr(estimator, "decision_function"):
+    has_proba = hasattr(estimator, "predict_proba")
+    if not has_proba and hasattr(estimator, "decision_function"):
         margins = estimator.decision_function(features)
         if margins.ndim == 1:
             margins = np.c_[np.zeros_like(margins), margins]
-        chances = special.softmax(2 * margins, axis=1)  # a margin of 1 is about 88%
+        proba = special.softmax(2 * margins, axis=1)  # a margin of 1 is about 88%
         if n_classes == 2:
-            return chances, None
+            return proba, None
     decided = np.ravel(estimator.predict(features)).astype(int)
-    if has_chances:
+    if has_proba:
         return estimator.predict_proba(features), decided
-    if not hasattr(estimator, "decision_function") or chances.shape[1] != n_classes:
+    if not hasattr(estimator, "decision_function") or proba.shape[1] != n_classes:
         return np.eye(n_classes)[decided], decided
-    return chances, decided
+    return proba, decided
 
 
 def _network_scores(model: Model, features: Matrix, device: str) -> np.ndarray:
@@ -185,7 +185,7 @@ def _one_target(n_classes: int) -> Schema:
 
 
 def _join(features: Matrix, inputs: Any) -> Matrix:
-    """Other people's models need one matrix, so here the features are copied."""
+    """Other libraries' models need one matrix, so here the features are copied."""
     if inputs.shape[1] == 0:
         return features
     if sparse.issparse(features):
@@ -193,7 +193,7 @@ def _join(features: Matrix, inputs: Any) -> Matrix:
     return np.hstack([features, _dense(inputs)])
 
 
-def _offered(features: Matrix, dense_only: bool) -> Any:
+def _as_input(features: Matrix, dense_only: bool) -> Any:
     if not sparse.issparse(features) or dense_only:
         return _dense(features)
     return sparse.csr_matrix(features)  # CatBoost does not know SciPy's sparse arrays

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from labelfleet.workers.chains.links import LinkScorer, choose, commit
+from labelfleet.workers.chains.links import LinkScorer, choose, favour
 from labelfleet.workers.targets import Schema
 
 
@@ -45,7 +45,7 @@ def beam_search(
         history.append((scores, parents, codes.ravel()))
     path, pieces = np.arange(rows) * likelihood.shape[1], []
     for scores, parents, codes in reversed(history):
-        pieces.append(commit(scores[parents[path]], codes[path], schema.is_tags, firm))
+        pieces.append(favour(scores[parents[path]], codes[path], schema.is_tags, firm))
         path = parents[path]
     return np.hstack(pieces[::-1])
 

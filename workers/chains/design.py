@@ -63,14 +63,16 @@ class Part:
     def backward(self, residuals: Any) -> Any:
         return self.transposed @ residuals
 
-    def moments(self, row_weights: Any, mass: Any) -> tuple[Any, Any]:
+    def moments(self, row_weights: Any, hessian_sum: Any) -> tuple[Any, Any]:
         """Each column's weighted mean, and its weighted sum of squares about it: (width, k)."""
-        return self._moments(self.transposed, self.squared_transposed, row_weights, mass)
+        return self._moments(self.transposed, self.squared_transposed, row_weights, hessian_sum)
 
-    def _moments(self, columns: Any, squares: Any, row_weights: Any, mass: Any) -> tuple[Any, Any]:
+    def _moments(
+        self, columns: Any, squares: Any, row_weights: Any, hessian_sum: Any
+    ) -> tuple[Any, Any]:
         first = columns @ row_weights
         second = first if squares is None else squares @ row_weights
-        mean = first / mass
+        mean = first / hessian_sum
         return mean, self.device.xp.maximum(second - mean * first, 1e-6 * second)
 
 
@@ -91,9 +93,9 @@ class SplitPart(Part):
     def backward(self, residuals: Any) -> Any:
         return _split(self.axes, self.transposed @ residuals, self.device.xp)
 
-    def moments(self, row_weights: Any, mass: Any) -> tuple[Any, Any]:
-        mean, spread = super().moments(row_weights, mass)  # the spread is only an upper estimate
-        leading = self._moments(*self.components, row_weights, mass)[1]
+    def moments(self, row_weights: Any, hessian_sum: Any) -> tuple[Any, Any]:
+        mean, spread = super().moments(row_weights, hessian_sum)  # `spread` is an upper estimate
+        leading = self._moments(*self.components, row_weights, hessian_sum)[1]
         xp = self.device.xp
         return _split(self.axes, mean, xp), xp.concatenate([leading, spread])
 
@@ -120,11 +122,11 @@ def _recombine(axes: Any, weights: Any) -> Any:
 
 @dataclass(frozen=True)
 class Basis:
-    """Features in the coordinates that the solver likes.
+    """Features in coordinates in which the solver converges quickly.
 
-    Dense features are centred and turned onto their principal axes. The L2 penalty is blind to
-    both, so the optimum is the same, but a diagonal preconditioner now undoes correlation as well
-    as scale. Sparse features stay sparse, and only their leading axes are split off.
+    Dense features are centred and turned onto their principal axes. Neither changes the L2
+    penalty, so the optimum is the same, but a diagonal preconditioner now undoes correlation as
+    well as scale. Sparse features stay sparse, and only their leading axes are split off.
     """
 
     matrix: Matrix  # (rows, columns) float32

@@ -17,7 +17,7 @@ from labelfleet.workers.features import Matrix
 
 GROWN_CELLS = 2**23  # rows x classes x trees in scikit-learn's form at a time
 THREADED_ROWS = 1000  # smaller trees spend their time in the interpreter
-WALKERS = 2**16  # (row, tree) pairs that descend together
+DESCENT_PAIRS = 2**16  # (row, tree) pairs that descend at a time
 DENSE_CELLS = 2**24
 
 
@@ -30,7 +30,7 @@ def is_forest(estimator: Any) -> bool:
 
 
 def grow(forest: Any, features: Matrix, codes: np.ndarray) -> dict[str, np.ndarray]:
-    """Fit `forest`, which is used up, to `codes` from 0. Leaves are numbered ~0, ~1, ..."""
+    """Fit `forest` to `codes` from 0, and take its trees. Leaves are numbered ~0, ~1, ..."""
     roots, children, columns, thresholds, leaves = [], [], [], [], []
     n_splits = n_leaves = 0
     for tree in _trees(forest, features, codes):
@@ -80,7 +80,7 @@ def probabilities(forest: dict[str, np.ndarray], features: Matrix, n_classes: in
         (forest["leaf_shares"], forest["leaf_classes"], starts), (len(starts) - 1, n_classes)
     )
     shares.check_format(full_check=True)  # the arrays may come from a file
-    step = max(1, min(WALKERS // trees, DENSE_CELLS // features.shape[1]))
+    step = max(1, min(DESCENT_PAIRS // trees, DENSE_CELLS // features.shape[1]))
     totals = []
     for start in range(0, features.shape[0], step):
         block = features[start : start + step]
@@ -99,14 +99,18 @@ def _descend(forest: dict[str, np.ndarray], block: np.ndarray) -> np.ndarray:
     """(rows * trees,) the leaf that each row reaches in each tree."""
     children, values = forest["children"].ravel(), block.ravel()
     reached = np.tile(forest["roots"], len(block))
-    walkers = np.flatnonzero(reached >= 0)
-    nodes, row_starts = reached[walkers], walkers // len(forest["roots"]) * block.shape[1]
-    while len(walkers):
+    pairs = np.flatnonzero(reached >= 0)
+    nodes, row_starts = reached[pairs], pairs // len(forest["roots"]) * block.shape[1]
+    while len(pairs):
         seen = values.take(row_starts + forest["columns"].take(nodes))
         following = children.take(2 * nodes + (seen > forest["thresholds"].take(nodes)))
-        going = np.flatnonzero(following > nodes)  # children come after their parents
-        reached[walkers] = following
-        walkers, nodes, row_starts = walkers.take(going), following.take(going), row_starts[going]
+        unfinished = np.flatnonzero(following > nodes)  # children come after their parents
+        reached[pairs] = following
+        pairs, nodes, row_starts = (
+            pairs.take(unfinished),
+            following.take(unfinished),
+            row_starts[unfinished],
+        )
     if reached.max() >= 0:
         raise UserError("A stored forest is damaged. Train the run again.")
     return ~reached

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from labelfleet.workers.chains import classifiers, decoding, logistic
-from labelfleet.workers.chains.links import Answers, Base, Lesson, LinkScorer, commit
+from labelfleet.workers.chains.links import Base, ChainData, LinkScorer, LinkTargets, favour
 from labelfleet.workers.features import Features, Matrix
 from labelfleet.workers.targets import UNKNOWN, Schema, Targets
 from labelfleet.workers.units import Job, Learner, Model, Shared, TrainingData
@@ -61,9 +61,9 @@ class BaseLearner(Learner):
 
         return read
 
-    def _lesson(self, job: Job, rows: np.ndarray, targets: Targets) -> Lesson:
+    def _chain_data(self, job: Job, rows: np.ndarray, targets: Targets) -> ChainData:
         read = self._reader(job.data.features, job.shared.model, job.unit.feature_columns)
-        return Lesson(job, rows, read, Answers(targets))
+        return ChainData(job, rows, read, LinkTargets(targets))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,10 +75,10 @@ class ChainLearner(BaseLearner):
     beam: int = 1
 
     def fit(self, job: Job, rows: np.ndarray, watch: np.ndarray, earlier: Sequence[Model]) -> Model:
-        lesson = self._lesson(job, rows, job.data.targets.take(rows).select(job.unit.columns))
+        chain = self._chain_data(job, rows, job.data.targets.take(rows).select(job.unit.columns))
         start = earlier[-1] if earlier else None
-        lesson = replace(lesson, feed=self.inputs, folds=self.folds, earlier=start)
-        model = self.base.trainer(lesson).train()
+        chain = replace(chain, feed=self.inputs, folds=self.folds, earlier=start)
+        model = self.base.trainer(chain).train()
         if job.unit.feature_columns is not None:
             model.arrays["feature_columns"] = job.unit.feature_columns
         return model
@@ -107,8 +107,8 @@ class PowersetLearner(BaseLearner):
         targets = job.data.targets.take(rows).select(job.unit.columns)
         seen, codes = combinations(targets)
         schema = _combined(len(seen))
-        lesson = self._lesson(job, rows, Targets.from_codes(schema, codes[:, None]))
-        model = self.base.trainer(lesson).train()
+        chain = self._chain_data(job, rows, Targets.from_codes(schema, codes[:, None]))
+        model = self.base.trainer(chain).train()
         model.arrays["combinations"] = seen
         return model
 
@@ -122,7 +122,7 @@ class PowersetLearner(BaseLearner):
         marginals = np.minimum(joint @ Targets.from_codes(schema, seen).positives, 1)
         pieces = np.split(marginals, schema.offsets[1:-1], axis=1)
         return np.hstack(
-            [commit(own, best[:, t], schema.is_tags, self.firm) for t, own in enumerate(pieces)],
+            [favour(own, best[:, t], schema.is_tags, self.firm) for t, own in enumerate(pieces)],
             dtype=np.float32,
         )
 

@@ -13,20 +13,20 @@ from labelfleet.workers.features import Matrix
 from labelfleet.workers.targets import UNKNOWN, Targets
 from labelfleet.workers.units import Job, Model, TrainingData
 
-# (link, earlier answers (paths, earlier outputs), the block's row of each path or None for one
+# (link, earlier choices (paths, earlier outputs), the block's row of each path or None for one
 # path a row) -> (paths, the link's outputs) probabilities
 LinkScorer = Callable[[int, np.ndarray, np.ndarray | None], np.ndarray]
 
 
-class Answers:
-    """One answer for each row and link, as the rows that have each tag or class."""
+class LinkTargets:
+    """Each link's target, held as the rows that have each tag or class."""
 
     def __init__(self, targets: Targets) -> None:
         self.schema, self.n_rows = targets.schema, len(targets)
         self.members = _rows_by_column(targets.positives)  # of each output
         self.blanks = _rows_by_column(targets.unknown)  # of each link
 
-    def copy(self) -> "Answers":
+    def copy(self) -> "LinkTargets":
         twin = copy.copy(self)
         twin.members, twin.blanks = list(self.members), list(self.blanks)
         return twin
@@ -82,71 +82,71 @@ def _rows_by_column(matrix: sparse.csr_array) -> list[np.ndarray]:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class ChainData:
     """All that the links of one unit learn from."""
 
     job: Job
     rows: np.ndarray
     read: Callable[[np.ndarray], Matrix]  # the unit's features of some rows
-    answers: Answers  # of `rows`, in the links' order
+    labels: LinkTargets  # of `rows`, in the links' order
     feed: str = "none"  # what links read of earlier links: true_labels, predictions, out_of_fold
     folds: int = 3  # for out_of_fold
     earlier: Model | None = None  # the same unit, fitted on a fold
 
     def visible(self, link: int) -> int:
         """How many outputs of earlier links the link reads."""
-        return 0 if self.feed == "none" else int(self.answers.schema.offsets[link])
+        return 0 if self.feed == "none" else int(self.labels.schema.offsets[link])
 
     def passes_predictions(self, link: int) -> bool:
         """Whether later links read any of this link's predictions."""
-        if self.feed == "none" or link == len(self.answers.blanks) - 1:
+        if self.feed == "none" or link == len(self.labels.blanks) - 1:
             return False
-        return self.feed != "true_labels" or len(self.answers.blanks[link]) > 0
+        return self.feed != "true_labels" or len(self.labels.blanks[link]) > 0
 
     def passed_on(self, link: int, predicted: np.ndarray) -> np.ndarray:
         if self.feed != "true_labels":
             return predicted
-        given = self.answers.codes(link)
+        given = self.labels.codes(link)
         return np.where(given == UNKNOWN, predicted, given)
 
 
 class Trainer(ABC):
-    """Fits the links of one lesson, first to last."""
+    """Fits the links of one chain, first to last."""
 
-    def __init__(self, lesson: Lesson) -> None:
-        self.lesson, self.schema = lesson, lesson.answers.schema
-        self.inputs = lesson.answers.copy()  # rewritten wherever predictions are passed on
+    def __init__(self, chain: ChainData) -> None:
+        self.chain, self.schema = chain, chain.labels.schema
+        self.inputs = chain.labels.copy()  # rewritten wherever predictions are passed on
 
     def train(self) -> Model:
-        lesson, links = self.lesson, []
+        chain, links = self.chain, []
         for link in range(len(self.schema.names)):
             links.append(self.fit(link))
-            if not lesson.passes_predictions(link):
+            if not chain.passes_predictions(link):
                 continue
-            if lesson.feed == "out_of_fold":
+            if chain.feed == "out_of_fold":
                 self.inputs.set(link, self._out_of_fold(link))
             else:
-                self.inputs.set(link, lesson.passed_on(link, self.predict(link, links[-1])))
+                self.inputs.set(link, chain.passed_on(link, self.predict(link, links[-1])))
         return self.finish(links)
 
     @abstractmethod
-    def fit(self, link: int, hidden: np.ndarray | None = None) -> Any:
-        """A link that has learned from the known rows, except those of the mask `hidden`."""
+    def fit(self, link: int, held_out: np.ndarray | None = None) -> Any:
+        """A link that has learned from the known rows, except those of the mask `held_out`."""
 
     @abstractmethod
     def predict(self, link: int, fitted: Any) -> np.ndarray:
-        """(rows,) the class that `fitted` gives each of the lesson's rows."""
+        """(rows,) the class that `fitted` gives each of the training rows."""
 
     @abstractmethod
     def finish(self, links: list[Any]) -> Model: ...
 
     def _out_of_fold(self, link: int) -> np.ndarray:
-        job = self.lesson.job
-        folds = deal_folds(job.data.split.group[self.lesson.rows], self.lesson.folds, job.unit.seed)
+        job = self.chain.job
+        folds = deal_folds(job.data.split.group[self.chain.rows], self.chain.folds, job.unit.seed)
         codes = np.zeros(len(folds), np.int32)
         for fold in np.unique(folds):
-            hidden = folds == fold
-            codes[hidden] = self.predict(link, self.fit(link, hidden))[hidden]
+            held_out = folds == fold
+            codes[held_out] = self.predict(link, self.fit(link, held_out))[held_out]
         return codes
 
 
@@ -169,7 +169,7 @@ class Base(ABC):
         return {}
 
     @abstractmethod
-    def trainer(self, lesson: Lesson) -> Trainer: ...
+    def trainer(self, chain: ChainData) -> Trainer: ...
 
 
 def choose(scores: np.ndarray, is_tag: bool) -> np.ndarray:
@@ -177,7 +177,7 @@ def choose(scores: np.ndarray, is_tag: bool) -> np.ndarray:
     return (scores[:, 0] > 0.5).astype(np.int32) if is_tag else scores.argmax(axis=1)
 
 
-def commit(scores: np.ndarray, codes: np.ndarray, is_tag: bool, firm: bool = False) -> np.ndarray:
+def favour(scores: np.ndarray, codes: np.ndarray, is_tag: bool, firm: bool = False) -> np.ndarray:
     """One link's probabilities, moved just far enough that they favour `codes`.
 
     `firm` moves them half way to certainty first, so that the choice also survives a threshold

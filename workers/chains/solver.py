@@ -16,7 +16,7 @@ from labelfleet.workers.chains.design import Device, Part, forward
 TINY = 1e-30
 MAX_LOGIT = 30.0  # keeps exp() finite, and products clear of slow denormal numbers
 MAX_MOVE = 4.0  # of the logits in the first trial of a step: root mean square
-FLAT_ENOUGH = 0.3  # a line search ends once the slope is down to this share
+LINE_TOL = 0.3  # a line search ends once the derivative is down to this share
 LINE_TRIALS = 12
 STALE_AFTER = 1.5  # movement of the logits that calls for a new preconditioner
 
@@ -32,7 +32,7 @@ class Settings:
 class Problems:
     """k binary problems or, with `softmax`, the k classes of one problem."""
 
-    answers: np.ndarray  # (rows, k) float32, 0 or 1
+    labels: np.ndarray  # (rows, k) float32, 0 or 1
     known: np.ndarray | None  # (rows, k or 1) float32: 0 leaves a row out of the loss
     visible: np.ndarray  # (k,) each problem reads only this many leading columns of the design
     softmax: bool = False
@@ -60,7 +60,7 @@ def solve(
     converged, active = np.zeros(len(bias), bool), np.arange(len(bias))
     for iteration in range(settings.max_iter + 1):
         done = device.get(descent.measure() <= settings.tol**2)
-        # Leaving copies the state of the rest, so wait for company.
+        # Compacting copies the other problems' state, so wait until several have converged.
         if iteration == settings.max_iter or done.mean() >= 0.2:
             weights[:, active], bias[active] = device.get(descent.weights), device.get(descent.bias)
             converged[active] = done
@@ -88,7 +88,7 @@ class _Descent:
         self.classes = len(bias) if problems.softmax else 1
         self.device, self.xp = device, device.xp
         mask = (np.arange(len(weights))[:, None] < problems.visible).astype(np.float32)
-        self.mask, self.answers = device.put(mask), device.put(problems.answers)
+        self.mask, self.labels = device.put(mask), device.put(problems.labels)
         self.known = None if problems.known is None else device.put(problems.known)
         self.weights, self.bias = device.put(weights * mask), device.put(bias.copy())
         self.logits = self._forward(self.weights, self.bias)
@@ -104,54 +104,67 @@ class _Descent:
         gradient += self.penalty * self.weights
         bias_gradient = self._sums(self.residual)
         newton = (gradient - self.centre * bias_gradient) * self.scale
-        bias_newton = bias_gradient / self.mass - self._dot(self.centre, newton)
+        bias_newton = bias_gradient / self.hessian_sum - self._dot(self.centre, newton)
         decrement = self._total(self._dot(gradient, newton) + bias_gradient * bias_newton)
         if self.direction is None:
             self.direction, self.bias_direction = -newton, -bias_newton
         else:  # Polak-Ribière, which tolerates a changing preconditioner
             overlap = self._dot(self.gradient, newton) + self.bias_gradient * bias_newton
-            carry = (decrement - self._total(overlap)) / (self.decrement + TINY)
-            carry = self.xp.clip(carry, 0, 10)
-            self.direction = carry * self.direction - newton
-            self.bias_direction = carry * self.bias_direction - bias_newton
+            beta = (decrement - self._total(overlap)) / (self.decrement + TINY)
+            beta = self.xp.clip(beta, 0, 10)
+            self.direction = beta * self.direction - newton
+            self.bias_direction = beta * self.bias_direction - bias_newton
         self.gradient: Any = gradient
         self.bias_gradient: Any = bias_gradient
         self.decrement: Any = decrement
-        return decrement / self._total(self.mass)
+        return decrement / self._total(self.hessian_sum)
 
     def step(self) -> None:
-        """Move to where the slope along the direction is nearly zero."""
+        """A line search: move until the directional derivative is nearly zero."""
         xp = self.xp
-        slope = self._dot(self.gradient, self.direction) + self.bias_gradient * self.bias_direction
-        slope = self._total(slope)
+        derivative = (
+            self._dot(self.gradient, self.direction) + self.bias_gradient * self.bias_direction
+        )
+        derivative = self._total(derivative)
         change = self._forward(self.direction, self.bias_direction)
         squared = change * change
-        pull = self.penalty * self._total(self._dot(self.weights, self.direction))
-        stiffness = self.penalty * self._total(self._dot(self.direction, self.direction)) + TINY
-        bend = self._bend(change, squared)
-        reach = xp.sqrt(self._total(self._sums(squared)) / (len(squared) * self.classes)) + TINY
-        # Lengths count downhill, which is backwards where the direction points uphill.
-        sign, steepness = -xp.sign(slope), abs(slope)
-        length = xp.minimum(steepness / (bend + stiffness), MAX_MOVE / reach)
-        short, long = 0 * length, 0 * length + np.inf
+        penalty_derivative = self.penalty * self._total(self._dot(self.weights, self.direction))
+        penalty_curvature = (
+            self.penalty * self._total(self._dot(self.direction, self.direction)) + TINY
+        )
+        curvature = self._curvature(change, squared)
+        rms_change = (
+            xp.sqrt(self._total(self._sums(squared)) / (len(squared) * self.classes)) + TINY
+        )
+        # The direction may point uphill, and then the step goes the other way.
+        sign, initial_rate = -xp.sign(derivative), abs(derivative)
+        length = xp.minimum(initial_rate / (curvature + penalty_curvature), MAX_MOVE / rms_change)
+        low, high = 0 * length, 0 * length + np.inf
         for trial in range(LINE_TRIALS):
             size = sign * length
             logits = change * size
             logits += self.logits
             self._evaluate(logits)
-            slope = sign * (self._total(self._dot(self.residual, change)) + pull + size * stiffness)
-            settled = abs(slope) <= FLAT_ENOUGH * steepness
-            if trial == LINE_TRIALS - 1 or settled.all():
+            derivative = sign * (
+                self._total(self._dot(self.residual, change))
+                + penalty_derivative
+                + size * penalty_curvature
+            )
+            accepted = abs(derivative) <= LINE_TOL * initial_rate
+            if trial == LINE_TRIALS - 1 or accepted.all():
                 break
-            short, long = xp.where(slope < 0, length, short), xp.where(slope < 0, long, length)
-            guess = length - slope / (self._bend(change, squared) + stiffness)
+            low, high = (
+                xp.where(derivative < 0, length, low),
+                xp.where(derivative < 0, high, length),
+            )
+            guess = length - derivative / (self._curvature(change, squared) + penalty_curvature)
             guess = xp.minimum(guess, 4 * length)
-            guess = xp.where((short < guess) & (guess < long), guess, (short + long) / 2)
-            length = xp.where(settled | xp.isinf(guess), length, guess)
+            guess = xp.where((low < guess) & (guess < high), guess, (low + high) / 2)
+            length = xp.where(accepted | xp.isinf(guess), length, guess)
         self.logits = logits
         self.weights += size * self.direction
         self.bias += size * self.bias_direction
-        self.drift += length * xp.sqrt(bend / self._total(self.mass))
+        self.drift += length * xp.sqrt(curvature / self._total(self.hessian_sum))
         self.stale = bool(xp.amax(self.drift) > STALE_AFTER)
 
     def keep(self, problems: np.ndarray) -> None:
@@ -165,35 +178,35 @@ class _Descent:
     def _evaluate(self, logits: Any) -> None:
         xp = self.xp
         if self.softmax:
-            chance = xp.clip(logits - xp.amax(logits, 1)[:, None], -MAX_LOGIT, 0)
-            xp.exp(chance, out=chance)
-            chance /= xp.einsum("nk->n", chance)[:, None]
+            proba = xp.clip(logits - xp.amax(logits, 1)[:, None], -MAX_LOGIT, 0)
+            xp.exp(proba, out=proba)
+            proba /= xp.einsum("nk->n", proba)[:, None]
         else:
-            chance = xp.clip(logits, -MAX_LOGIT, MAX_LOGIT)
-            xp.exp(chance, out=chance)
-            chance /= chance + 1
-        self.residual = chance - self.answers
+            proba = xp.clip(logits, -MAX_LOGIT, MAX_LOGIT)
+            xp.exp(proba, out=proba)
+            proba /= proba + 1
+        self.residual = proba - self.labels
         if self.known is not None:
             self.residual *= self.known
-            chance *= self.known
-        self.chance = chance
-        self.curvature = 1 - chance
-        self.curvature *= chance
+            proba *= self.known
+        self.proba = proba
+        self.hessian = 1 - proba
+        self.hessian *= proba
 
-    def _bend(self, change: Any, squared: Any) -> Any:
+    def _curvature(self, change: Any, squared: Any) -> Any:
         """The second derivative of the loss along a change of the logits."""
         if not self.softmax:
-            return self._dot(self.curvature, squared)
-        spread = change - self.xp.einsum("nk,nk->n", self.chance, change)[:, None]
-        return self._total(self._dot(self.chance, spread * spread))
+            return self._dot(self.hessian, squared)
+        spread = change - self.xp.einsum("nk,nk->n", self.proba, change)[:, None]
+        return self._total(self._dot(self.proba, spread * spread))
 
     def _precondition(self) -> None:
-        """The Hessian's diagonal, as if each column were centred where the problem is unsure."""
-        self.mass = self._sums(self.curvature) + 1e-4
-        moments = [part.moments(self.curvature, self.mass) for part in self.parts]
+        """The Hessian's diagonal, with each column centred on its Hessian-weighted mean."""
+        self.hessian_sum = self._sums(self.hessian) + 1e-4
+        moments = [part.moments(self.hessian, self.hessian_sum) for part in self.parts]
         self.centre, spread = (self._join(pieces) for pieces in zip(*moments, strict=True))
         self.scale = self.mask / (spread + self.penalty)
-        self.drift: Any = 0 * self._total(self.mass)
+        self.drift: Any = 0 * self._total(self.hessian_sum)
         self.stale = False
 
     def _forward(self, weights: Any, bias: Any) -> Any:
