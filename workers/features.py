@@ -3,13 +3,26 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
 
 Matrix: TypeAlias = np.ndarray | sparse.csr_array
+BlockKind = Literal["image", "columns", "codes", "text"]
 Parts = tuple[tuple[int, ...], ...]
+
+
+class ColumnBlock(NamedTuple):
+    """Neighbouring features of one kind.
+
+    `columns` are numbers, dates and categories with few values. `codes` are the one-hot values of
+    one category with many, and `text` is one column's TF-IDF.
+    """
+
+    kind: BlockKind
+    start: int
+    stop: int
 
 
 @dataclass(frozen=True)
@@ -26,6 +39,7 @@ class Features:
     parts: Parts = ()  # for each backbone, the widths of its pooled vectors; empty for a table
     is_sparse: bool = False
     name: str = ""  # a fingerprint of what they are computed from, where the driver lacks them
+    column_blocks: tuple[ColumnBlock, ...] = ()  # in order; empty unless an encoder knows them
 
     @classmethod
     def of(cls, matrix: Matrix, parts: Parts = ()) -> "Features":
@@ -34,6 +48,10 @@ class Features:
 
     def __len__(self) -> int:
         return sum(self.sizes)
+
+    @property
+    def kinds(self) -> set[str]:
+        return {block.kind for block in self.column_blocks}
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -48,6 +66,22 @@ class Features:
         """The same rows, with the shards `indices` fetched once and the others out of reach."""
         held = {int(index): self.shard(index) for index in indices}
         return replace(self, shards=range(len(self.sizes)), fetch=held.__getitem__)
+
+    def select(self, columns: np.ndarray) -> "Features":
+        """Only the ascending `columns`, in this process. They hold all of an image's or none."""
+        shards = [self.shard(index)[:, columns] for index in range(len(self.sizes))]
+        return self.of_columns(columns, shards, None)
+
+    def of_columns(self, columns: np.ndarray, shards: Sequence[Any], fetch: Any) -> "Features":
+        """As `select`, from shards that hold just those columns."""
+        moved = (
+            ColumnBlock(kind, *np.searchsorted(columns, ends).tolist())
+            for kind, *ends in self.column_blocks
+        )
+        blocks = tuple(block for block in moved if block.start < block.stop)
+        parts = self.parts if not blocks or blocks[0].kind == "image" else ()
+        shape = (len(columns),)
+        return Features(shards, self.sizes, shape, fetch, parts, self.is_sparse, self.name, blocks)
 
     def take(self, rows: np.ndarray) -> Matrix:
         """A copy of `rows`, in that order."""

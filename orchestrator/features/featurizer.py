@@ -9,7 +9,7 @@ from labelfleet.orchestrator.data.dataset import Dataset, Images
 from labelfleet.orchestrator.engines.base import Engine
 from labelfleet.orchestrator.features.cache import Cache
 from labelfleet.orchestrator.features.tables.encoder import TableEncoder
-from labelfleet.orchestrator.features.tables.encoding import encode
+from labelfleet.orchestrator.features.tables.encoding import encode, encode_beside
 from labelfleet.workers.features import Features
 
 if TYPE_CHECKING:
@@ -27,12 +27,12 @@ class Featurizer:
     def load(
         cls, encoder: TableEncoder | None, images: ImageFeatures, cache: Cache
     ) -> "Featurizer":
-        if encoder is not None:
+        if encoder is not None and not encoder.beside_images:
             return cls(encoder, None)
         # Only images need torch and timm, which take seconds to import.
         from labelfleet.orchestrator.features.images.backbones import Backbones
 
-        return cls(None, Backbones.load(images, cache))
+        return cls(encoder, Backbones.load(images, cache))
 
     def seconds(self, files: Sequence[Dataset], block: int) -> float:
         """Roughly, the core-seconds that computing the features would take."""
@@ -45,11 +45,14 @@ class Featurizer:
         self, files: Sequence[Dataset], blocks: Sequence[int], engine: Engine
     ) -> list[Features]:
         """From at most one pass of each backbone."""
-        if self.backbones is not None:
-            return self.backbones.featurize(Images.of(files), blocks, engine)
-        assert self.encoder is not None
         tables = [file.table for file in files]
-        return [encode(self.encoder, tables, engine)] * len(blocks)
+        if self.backbones is None:
+            assert self.encoder is not None
+            return [encode(self.encoder, tables, engine)] * len(blocks)
+        images = self.backbones.featurize(Images.of(files), blocks, engine)
+        if self.encoder is None:
+            return images
+        return [encode_beside(one, self.encoder, tables, engine) for one in images]
 
     def fill_cache(self, files: Sequence[Dataset], block: int, engine: Engine) -> None:
         """Compute what `featurize` would, in one stream, for rows that are then taken in parts."""

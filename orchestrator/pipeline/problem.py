@@ -20,7 +20,11 @@ from labelfleet.orchestrator.data.reading import read_dataset
 from labelfleet.orchestrator.features.images.copies import copy_groups
 from labelfleet.orchestrator.features.images.scan import usable_rows
 from labelfleet.orchestrator.features.tables.encoder import TableEncoder
-from labelfleet.orchestrator.features.tables.encoding import fit_encoder, row_digests
+from labelfleet.orchestrator.features.tables.encoding import (
+    CONV_WITH_COLUMNS,
+    fit_encoder,
+    row_digests,
+)
 from labelfleet.orchestrator.features.workspace import Workspace
 from labelfleet.orchestrator.methods.partitions import choose_labels
 from labelfleet.orchestrator.methods.table import method_of
@@ -81,7 +85,7 @@ class Problem:
         """The rough core-seconds of one fit. A bad base model, or too large a model, is refused."""
         method, targets, table = method_of(recipe), self.learned_targets(recipe), self.data.table
         method.learner()
-        width = self.encoder.n_outputs if self.encoder else IMAGE_WIDTH
+        width = (self.encoder.n_outputs if self.encoder else 0) + IMAGE_WIDTH * bool(self.images)
         method.check_memory(targets, width)
         filled = table.nnz // len(self.data) if isinstance(table, sparse.csr_array) else width
         return method.seconds(targets, filled)
@@ -99,6 +103,8 @@ def read_problem(
     _check_learnable(data)
     is_tags = _targets(data).schema.is_tags
     check_keys_for_data(recipe, has_images=data.images is not None, is_tags=is_tags)
+    if recipe.reads_maps and data.table is not None:
+        raise UserError(CONV_WITH_COLUMNS)
     files, usable, skipped = [data], [], []
     if len(sources) > 1 and sources[1] is not None:
         own = DataOptions(images=columns.images)
@@ -118,8 +124,11 @@ def assemble(files: list[Dataset], workspace: Workspace) -> Problem:
     if len(files) > 1:
         files = [files[0].take(_apart(*files)), files[1]]
     first, size = files[0], sum(map(len, files))
-    encoder = None if first.table is None else fit_encoder(first.table, workspace)
-    digests = encoder and np.concatenate([row_digests(encoder, f.table, workspace) for f in files])
+    encoder, digests, has_images = None, None, first.images is not None
+    if first.table is not None:
+        encoder = fit_encoder(first.table, workspace, beside_images=has_images)
+    if encoder is not None and not has_images:  # a row with an image is known by its image
+        digests = np.concatenate([row_digests(encoder, file.table, workspace) for file in files])
     valid = np.arange(size) >= len(first) if len(files) > 1 else None
     rows = RowConstraints(row_groups(files, digests), valid)
     return Problem(

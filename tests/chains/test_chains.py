@@ -181,7 +181,7 @@ def test_a_wrong_order_is_explained(order, fault):
 
 
 def test_too_many_labels_for_a_chain_are_refused():
-    tags = np.eye(5000, dtype=np.int8)[:20]
+    tags = np.tile(np.eye(20, dtype=np.int8), 250)
     assert as_targets(tags).schema.is_tags
     with pytest.raises(UserError, match="at most 4,096 labels"):
         fit(np.ones((20, 2)), tags, {"method": "ecc"})

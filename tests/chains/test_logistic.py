@@ -89,8 +89,9 @@ def test_a_large_offset_in_a_feature_changes_nothing(form):
     dated = form(features + 2e7 * (np.arange(8) == 0))
     expected, found = (BinaryRelevance().fit(X, tags).predict_proba(X) for X in (features, dated))
     np.testing.assert_allclose(found, expected, atol=0.02)
+    rare = features * (np.arange(len(features)) % 10 == 0)[:, None]
     with pytest.raises(UserError, match="too large"):
-        BinaryRelevance().fit(form(features * 1e25), tags)
+        BinaryRelevance().fit(form(rare * 1e25), tags)
 
 
 def test_says_when_it_has_not_converged():

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import sparse
 
 from labelfleet.workers.chains import classifiers, decoding, logistic
 from labelfleet.workers.chains.links import Base, ChainData, LinkScorer, LinkTargets, favour
+from labelfleet.workers.chains.priors import with_common_priors
 from labelfleet.workers.features import Features, Matrix
+from labelfleet.workers.tables.scaling import fit_extremes, sample_rows, scale_columns
 from labelfleet.workers.targets import UNKNOWN, Schema, Targets
-from labelfleet.workers.units import Job, Learner, Model, Shared, TrainingData
+from labelfleet.workers.units import Job, Learner, Model, Shared, TrainingData, UnitResult
 
 IMAGE_ROW_LENGTH = 8.0  # of a scaled image vector; it sets what C means for images
 
@@ -26,27 +27,32 @@ class BaseLearner(Learner):
 
     @property
     def prepares(self) -> bool:
-        return self.scale is not False or self.base.prepares
+        return True
 
     @property
     def uses_gpu(self) -> bool:
         return self.base.uses_gpu
 
     def prepare(self, data: TrainingData, seed: int, device: str) -> Shared:
-        scaling = Model()
-        wanted = bool(data.features.parts) if self.scale is None else self.scale
-        if wanted:
+        scaling, rows = Model(), np.flatnonzero(data.split.trainable)
+        if bool(data.features.parts) if self.scale is None else self.scale:
             from labelfleet.workers.heads.scaling import fit_scaling
 
-            scaling.arrays = fit_scaling(data.features, np.flatnonzero(data.split.trainable), seed)
+            scaling.arrays = fit_scaling(data.features, rows, seed)
+        elif not data.features.parts:
+            scaling.arrays = fit_extremes(sample_rows(data.features, rows, seed))
         read = self._reader(data.features, scaling, None)
         return Shared(scaling, self.base.prepare(data, read, self.warm, device))
 
+    def fit_and_validate(self, job: Job) -> UnitResult:
+        result = super().fit_and_validate(job)
+        return replace(result, held_out=with_common_priors(result.held_out, job))
+
     def embed(self, shared: Model, block: Matrix, device: str) -> Matrix:
-        if not shared.arrays:
+        if "factor" not in shared.arrays:
             return block.astype(np.float32) if block.dtype == np.float16 else block
-        if "centre" not in shared.arrays:  # sparse: each column's largest value becomes 1
-            return sparse.csr_array(block) @ sparse.diags_array(shared.arrays["factor"])
+        if "centre" not in shared.arrays:
+            return scale_columns(shared.arrays, block)
         from labelfleet.workers.heads.scaling import scale
 
         length = IMAGE_ROW_LENGTH if len(shared.arrays["parts"]) else block.shape[1] ** 0.5

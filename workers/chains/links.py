@@ -159,7 +159,6 @@ def deal_folds(groups: np.ndarray, count: int, seed: int) -> np.ndarray:
 class Base(ABC):
     """A kind of classifier. Subclasses are frozen dataclasses of plain settings."""
 
-    prepares = False
     uses_gpu = False
 
     def prepare(

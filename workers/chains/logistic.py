@@ -38,7 +38,6 @@ class Logistic(Base):
     """
 
     settings: Settings = field(default_factory=Settings)
-    prepares = True
     uses_gpu = True
 
     def prepare(

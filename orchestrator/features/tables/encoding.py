@@ -1,7 +1,8 @@
 """Running a table's encoder: here for a table in memory, and in tasks for one on disk."""
 
-import hashlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,26 +12,35 @@ from labelfleet.orchestrator.data.parquet_table import ParquetTable
 from labelfleet.orchestrator.engines import progress
 from labelfleet.orchestrator.engines.base import Engine
 from labelfleet.orchestrator.features.tables.encoder import TableEncoder
+from labelfleet.orchestrator.features.tables.hashing import matrix_digests as matrix_digests
+from labelfleet.orchestrator.features.tables.hashing import table_digests
 from labelfleet.orchestrator.features.workspace import Workspace
 from labelfleet.orchestrator.storage.fingerprint import fingerprint
-from labelfleet.workers.features import Features, Matrix, stack
+from labelfleet.workers.errors import UserError
+from labelfleet.workers.features import ColumnBlock, Features, Matrix, stack
 
 # The encoder of a table on disk learns from a sample of so many cells, or of so many rows.
 SAMPLE_CELLS, FEWEST_SAMPLE_ROWS = 2**23, 5000
+CONV_WITH_COLUMNS = (
+    "head.kind=conv reads only images. Leave out --features, or choose another head."
+)
 
 
-def fit_encoder(table: Table, workspace: Workspace) -> TableEncoder:
+def fit_encoder(table: Table, workspace: Workspace, beside_images: bool = False) -> TableEncoder:
     if not isinstance(table, ParquetTable):
-        return TableEncoder.fit(table)
+        return TableEncoder.fit(table, beside_images)
     sample = table.sample(max(FEWEST_SAMPLE_ROWS, SAMPLE_CELLS // table.shape[1]))
-    [encoder] = workspace.engine().map_files(table.locations, fit_to_sample, [(sample,)], 1)
+    calls = [(sample, beside_images)]
+    [encoder] = workspace.engine().map_files(table.locations, fit_to_sample, calls, 1)
     return encoder
 
 
 def encode(encoder: TableEncoder, tables: Sequence[Table], engine: Engine) -> Features:
     """The rows of `tables`, one table after another."""
+    blocks = encoder.column_blocks()
     if not any(isinstance(table, ParquetTable) for table in tables):
-        return Features.of(stack([encoder.transform(table) for table in tables]))
+        matrix = stack([encoder.transform(table) for table in tables])
+        return replace(Features.of(matrix), column_blocks=blocks)
     shards, sizes = list[Any](), list[int]()
     for table in tables:
         if isinstance(table, ParquetTable):
@@ -40,29 +50,39 @@ def encode(encoder: TableEncoder, tables: Sequence[Table], engine: Engine) -> Fe
             shards.append(engine.share(encoder.transform(table)))
             sizes.append(table.shape[0])
     shape, name = (encoder.n_outputs,), tables_name(encoder, tables)
-    return Features(shards, tuple(sizes), shape, engine.fetch, (), encoder.is_sparse, name)
+    return Features(shards, tuple(sizes), shape, engine.fetch, (), encoder.is_sparse, name, blocks)
+
+
+def encode_beside(
+    images: Features, encoder: TableEncoder, tables: Sequence[Table], engine: Engine
+) -> Features:
+    """Each row's image features, and then its columns."""
+    if len(images.row_shape) > 1:
+        raise UserError(CONV_WITH_COLUMNS)
+    columns = engine.share_features(encode(encoder, tables, engine))
+    spans = itertools.pairwise(images.starts)
+    calls = ((images, columns, np.arange(*span)) for span in spans)
+    shards = list(engine.keep(join_rows, calls, len(images.sizes), gpu=False))
+    width = images.row_shape[0]
+    blocks = (ColumnBlock("image", 0, width), *encoder.column_blocks(width))
+    shape, name = (
+        (width + encoder.n_outputs,),
+        fingerprint(images.name, tables_name(encoder, tables)),
+    )
+    return Features(shards, images.sizes, shape, engine.fetch, images.parts, False, name, blocks)
 
 
 def tables_name(encoder: TableEncoder, tables: Sequence[Table]) -> str:
     """A fingerprint of their features."""
-    own = [one.stamp if isinstance(one, ParquetTable) else encoder.transform(one) for one in tables]
+    own = [one.stamp if isinstance(one, ParquetTable) else table_digests(one) for one in tables]
     return fingerprint(encoder, own)
 
 
 def row_digests(encoder: TableEncoder, table: Table, workspace: Workspace) -> np.ndarray:
-    """(rows,) uint64, equal for rows with the same features."""
+    """(rows,) uint64, equal for rows with the same values, in whatever file they are."""
     if not isinstance(table, ParquetTable):
-        return matrix_digests(encoder.transform(table))
+        return table_digests(table)
     return np.concatenate(list(_map_parts(digest_part, encoder, table, workspace.engine())))
-
-
-def matrix_digests(matrix: Matrix) -> np.ndarray:
-    if isinstance(matrix, np.ndarray):
-        contents = (row.tobytes() for row in matrix)
-    else:
-        spans = map(slice, matrix.indptr[:-1], matrix.indptr[1:])
-        contents = (matrix.indices[span].tobytes() + matrix.data[span].tobytes() for span in spans)
-    return np.frombuffer(b"".join(hashlib.sha256(one).digest()[:8] for one in contents), np.uint64)
 
 
 def _map_parts(
@@ -81,13 +101,19 @@ def _map_parts(
             yield result
 
 
-def fit_to_sample(sample: ParquetTable, *, device: str) -> TableEncoder:
-    return TableEncoder.fit(sample.read())
+def fit_to_sample(sample: ParquetTable, beside_images: bool, *, device: str) -> TableEncoder:
+    return TableEncoder.fit(sample.read(), beside_images)
 
 
 def encode_part(encoder: TableEncoder, part: ParquetTable, *, device: str) -> Matrix:
     return encoder.transform(part.read())
 
 
+def join_rows(images: Features, columns: Features, rows: np.ndarray, *, device: str) -> np.ndarray:
+    table, most = columns.take(rows), np.finfo(np.float16).max
+    dense = table if isinstance(table, np.ndarray) else table.toarray()
+    return np.hstack([images.take(rows), dense.clip(-most, most)], dtype=np.float16)
+
+
 def digest_part(encoder: TableEncoder, part: ParquetTable, *, device: str) -> np.ndarray:
-    return matrix_digests(encode_part(encoder, part, device=device))
+    return table_digests(part.read())

@@ -1,0 +1,1 @@
+"""What tasks do with the features of a table: scaling, and boosted trees."""
