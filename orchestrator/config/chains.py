@@ -7,6 +7,7 @@ from pydantic import Field, field_validator
 from labelfleet.orchestrator.config.section import Section
 
 DEPENDENT_METHODS = ("binary_relevance", "powerset", "super_classes", "chain", "ecc")
+FORESTS = ("random_forest", "extra_trees")
 
 
 class Chains(Section):
@@ -35,6 +36,9 @@ class Base(Section):
     params: dict[str, Any] = Field(default_factory=dict)
     # Bring features to one scale. None: for images, and for the kinds that measure distances.
     scale: bool | None = None
+    # For forests: round each feature to so many levels of several rows each, so that the stored
+    # thresholds give away no row's value.
+    bins: int | None = Field(None, ge=2, le=65536)
 
 
 class SuperClasses(Section):
@@ -48,6 +52,8 @@ def unused_keys(recipe: Any) -> dict[str, tuple[str, str]]:
     unused = {}
     if recipe.method not in DEPENDENT_METHODS:
         unused["base"] = ("method", " or ".join(DEPENDENT_METHODS))
+    elif recipe.base.kind not in FORESTS:
+        unused["base.bins"] = ("base.kind", " or ".join(FORESTS))
     if recipe.method != "super_classes":
         unused["super_classes"] = ("method", "super_classes")
     if recipe.method not in ("chain", "ecc"):

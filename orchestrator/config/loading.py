@@ -1,6 +1,7 @@
 """Recipes from names, YAML files and dotted overrides, and back to YAML."""
 
 import difflib
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from labelfleet.orchestrator.config.recipe import Recipe
 from labelfleet.workers.errors import Option, UserError
 
 BUILT_IN = Path(__file__).with_name("recipes")
+DEEPEST, MOST_ALIASED = 20, 10_000
 
 
 def load_recipe(
@@ -60,6 +62,8 @@ def to_yaml(recipe: Recipe, left_out: Iterable[str] = ()) -> str:
 
 
 def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    if prefix.count(".") > DEEPEST:
+        raise UserError(f"A recipe has no key that begins {prefix[:60]}; see docs/recipes.md.")
     flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, Mapping) and prefix != "base.params.":  # which may hold mappings
@@ -70,18 +74,41 @@ def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 
 class _Loader(yaml.SafeLoader):
+    depth = aliased = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        # An alias can stand inside itself, or make a short file into billions of values.
+        if self.check_event(yaml.AliasEvent):
+            self.aliased += _size(self.anchors.get(self.peek_event().anchor))
+        self.depth += 1
+        if self.depth > DEEPEST or self.aliased > MOST_ALIASED:
+            raise yaml.YAMLError(f"it nests more than {DEEPEST} deep, or its aliases hold too much")
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = [str(key.value) for key, _ in node.value]
-        for key in keys:
-            if keys.count(key) > 1:  # PyYAML would keep the last and drop the others silently
+        for key, count in Counter(keys).items():
+            if count > 1:  # PyYAML would keep the last and drop the others silently
                 raise yaml.YAMLError(f"the key {key} stands twice")
         return super().construct_mapping(node, deep)
+
+
+def _size(node: yaml.Node | None) -> int:
+    """Of an alias's value, in nodes. A collection that has not ended yet would hold itself."""
+    if not isinstance(node, yaml.CollectionNode):
+        return 1
+    if node.end_mark is None:
+        return MOST_ALIASED + 1
+    is_mapping = isinstance(node, yaml.MappingNode)
+    return 1 + sum(_size(item[1] if is_mapping else item) for item in node.value)
 
 
 def parse_yaml(text: str | bytes, origin: str) -> Any:
     try:
         return yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:  # such as the date 2024-13-45
         raise UserError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from error
 
 

@@ -43,7 +43,7 @@ def base_model(section: chains.Base, estimator: Any = None) -> Base:
     if estimator is None and section.kind == "dense":
         return Dense(_dense_settings(section.params))
     prototype = _checked(_construct(section) if estimator is None else estimator)
-    return Classifier(prototype, joblib.hash(prototype))
+    return Classifier(prototype, joblib.hash(prototype), section.bins)
 
 
 def _solver_settings(params: dict[str, Any]) -> Settings:

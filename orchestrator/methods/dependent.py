@@ -9,9 +9,11 @@ import numpy as np
 
 from labelfleet.orchestrator.config.chains import Chains
 from labelfleet.orchestrator.config.recipe import Recipe
+from labelfleet.orchestrator.engines.base import Engine
+from labelfleet.orchestrator.engines.local import LocalEngine
 from labelfleet.orchestrator.methods.base_models import MEASURE_DISTANCES, base_model
 from labelfleet.orchestrator.methods.plan import Method, Plan, unit_seed
-from labelfleet.orchestrator.methods.super_classes import find_groups
+from labelfleet.orchestrator.methods.super_classes import find_groups, measure_dependence
 from labelfleet.workers.chains.learners import (
     BaseLearner,
     ChainLearner,
@@ -49,8 +51,6 @@ class WithBaseModel(Method):
     def plan(self, data: TrainingData, learner: Learner) -> Plan:
         assert isinstance(learner, BaseLearner)
         _check_size(self.recipe, data, learner)
-        if learner.scale is None and not data.features.parts:
-            learner = replace(learner, scale=False)  # a table: this spares a task
         return self._plan(data, learner)
 
     @abstractmethod
@@ -89,8 +89,14 @@ class Powerset(WithBaseModel):
 
 class SuperClasses(Powerset):
     def _plan(self, data: TrainingData, learner: BaseLearner) -> Plan:
-        groups = find_groups(data, learner, self.recipe.super_classes, self.recipe.seed)
-        return self._of_groups(learner, groups)
+        return self.plan_on(LocalEngine(), data, data, learner)
+
+    def plan_on(self, engine: Engine, handle: Any, data: TrainingData, learner: Learner) -> Plan:
+        assert isinstance(learner, BaseLearner)
+        _check_size(self.recipe, data, learner)
+        call = (handle, learner, self.recipe.seed)
+        [(_, strength)] = engine.map(measure_dependence, [call], 1, gpu=False)
+        return self._of_groups(learner, find_groups(data, strength, self.recipe.super_classes))
 
 
 class Chain(WithBaseModel):

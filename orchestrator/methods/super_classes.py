@@ -20,14 +20,21 @@ COMPLETE_SHARE = 0.9  # of each member's known rows, which a group must keep
 logger = logging.getLogger(__name__)
 
 
-def find_groups(
-    data: TrainingData, learner: BaseLearner, settings: SuperClasses, seed: int
-) -> list[np.ndarray]:
-    """A partition of the targets, from the rows that choose things."""
+def measure_dependence(
+    data: TrainingData, learner: BaseLearner, seed: int, *, device: str
+) -> np.ndarray:
+    """The task that reads the features. It gives `dependence`, on rows that are not reported."""
     allowed = np.flatnonzero(data.split.trainable & ~data.split.reported)
     rows = np.sort(np.random.default_rng(seed).permutation(allowed)[:MEASURED_ROWS])
+    return dependence(_residuals(data, rows, learner, seed), data.targets.schema.offsets)
+
+
+def find_groups(
+    data: TrainingData, strength: np.ndarray, settings: SuperClasses
+) -> list[np.ndarray]:
+    """A partition of the targets, from `measure_dependence`."""
+    allowed = np.flatnonzero(data.split.trainable & ~data.split.reported)
     schema = data.targets.schema
-    strength = dependence(_residuals(data, rows, learner, seed), schema.offsets)
     tests = max(1, (schema.n_outputs**2 - int(np.sum(schema.widths**2))) // 2)
     critical = -special.ndtri(settings.significance / tests / 2)
     groups = partition(strength, critical, data.targets.take(allowed), settings)

@@ -115,3 +115,32 @@ def test_a_users_own_function_is_neither_stored_nor_loaded():
         third_party.load_estimators(skops.io.dumps([own]))
     with pytest.raises(UserError, match="damaged"):
         third_party.load_estimators(b"cut short")
+
+
+@pytest.mark.parametrize(
+    ("base", "message"),
+    [
+        ({"kind": "knn", "params": {"n_neighbors": 5000}}, "n_neighbors is 5,000.*only 400 rows"),
+        ({"kind": "knn", "params": {"metric": "haversine"}}, "cannot learn from this data"),
+        ({"kind": "svm", "params": {"kernel": "precomputed"}}, "cannot learn from this data"),
+        ({"kind": "lightgbm", "params": {"num_leaves": 1}}, "cannot learn from this data"),
+        ({"kind": "random_forest", "params": {"max_samples": 10**40}}, "cannot learn from"),
+    ],
+)
+def test_parameters_that_do_not_suit_the_data_are_named(base, message):
+    with pytest.raises(UserError, match=message):
+        fit(*linked_classes(), {"method": "chain", "base": base})
+
+
+def test_a_base_model_that_scores_nan_is_a_failure():
+    constant = np.ones((40, 2))
+    settings = {"method": "chain", "base.kind": "sklearn.naive_bayes.GaussianNB"}
+    with np.errstate(all="ignore"), pytest.raises(UserError, match="not numbers"):
+        fit(constant, np.tile([[0, 1], [1, 0]], (20, 1)), settings).scores(constant)
+
+
+def test_as_many_classes_as_rows_print_no_warning(recwarn):
+    codes = np.c_[np.arange(60) // 2 + np.arange(60) % 2 * 30, np.arange(60) % 2]
+    trees = {"kind": "extra_trees", "params": {"n_estimators": 3}}
+    fit(linked_classes(rows=60)[0], codes, {"method": "powerset", "base": trees})
+    assert not recwarn.list

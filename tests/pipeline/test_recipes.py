@@ -46,7 +46,20 @@ def test_a_bad_setting_is_named_with_its_fix(setting, message):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("", "must hold keys"), ("seed: 1\nseed: 2", "stands twice"), ("seed: [", "not valid YAML")],
+    [
+        ("", "must hold keys"),
+        ("seed: 1\nseed: 2", "stands twice"),
+        ("seed: [", "not valid YAML"),
+        ("seed: 2024-13-45", "not valid YAML"),
+        pytest.param("seed: " + "[" * 5000 + "]" * 5000, "nests", id="deep lists"),
+        pytest.param("{a: " * 5000 + "1" + "}" * 5000, "nests", id="deep keys"),
+        ("head: &a {head: *a}", "aliases"),
+        pytest.param(
+            "a0: &a0 1\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
+            "aliases",
+            id="doubling aliases",
+        ),
+    ],
 )
 def test_a_bad_file_is_refused(text, message, tmp_path):
     (tmp_path / "recipe.yaml").write_text(text)

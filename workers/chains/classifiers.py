@@ -1,5 +1,6 @@
 """Base models that learn a link at a time: any scikit-learn classifier, and the dense head."""
 
+import warnings
 from abc import abstractmethod
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -32,15 +33,24 @@ class PerLinkBase(Base):
 class Classifier(PerLinkBase):
     prototype: Any  # unfitted; cloned for each link
     identity: str  # a hash of `prototype`, whose repr may leave settings out
+    bins: int | None = None  # a forest sees each feature at so many levels at most
 
     def fit_link(self, features: Matrix, codes: np.ndarray, seed: int, device: str) -> Model:
         from sklearn.base import clone
         from sklearn.utils import get_tags
 
+        # A powerset has few rows a class, which scikit-learn takes for a mistaken regression.
+        # The filter stays, since `catch_warnings` is not safe among threads.
+        warnings.filterwarnings("ignore", "The number of unique classes is greater than 50%")
         estimator = clone(self.prototype)
         settings = estimator.get_params()
         unseeded = [k for k, v in settings.items() if k.endswith("random_state") and v is None]
         estimator.set_params(**dict.fromkeys(unseeded, seed))
+        if settings.get("n_neighbors") and settings["n_neighbors"] > len(codes):
+            raise UserError(
+                f"base.params.n_neighbors is {settings['n_neighbors']:,}, but a model has only "
+                f"{len(codes):,} rows to learn from. Lower it."
+            )
         dense_only = (
             sparse.issparse(features)
             and hasattr(estimator, "__sklearn_tags__")
@@ -48,11 +58,15 @@ class Classifier(PerLinkBase):
         )
         try:
             if forest.is_forest(estimator):
+                features = forest.coarsened(features, self.bins) if self.bins else features
                 return Model(forest.grow(estimator, features, codes), {"kind": "forest"})
             estimator.fit(_as_input(features, dense_only), codes)
-        except ValueError as error:
+            # Some parameters are checked only when the model is used.
+            estimator.predict(_as_input(features[:1], dense_only))
+        except Exception as error:  # each library has error types of its own
             raise UserError(
-                f"The base model {type(estimator).__name__} cannot learn from this data: {error} "
+                f"The base model {type(estimator).__name__} cannot learn from this data: "
+                f"{str(error).strip() or type(error).__name__} "
                 "Change its parameters, or choose another base model."
             ) from error
         return Model({}, {"kind": "estimator", "dense_only": bool(dense_only)}, [estimator])
@@ -146,6 +160,11 @@ def _link_scores(
     else:
         features = _as_input(features, model.info["dense_only"])
         scores[:, seen], decided = _estimator_scores(model.estimators[0], features, len(seen))
+    if not np.isfinite(scores).all():
+        raise UserError(
+            "The base model gave scores that are not numbers. Change its parameters, "
+            "or choose another base model."
+        )
     codes = scores.argmax(axis=1) if decided is None else np.array(seen)[decided]
     own = scores[:, 1:] if schema.is_tags else scores
     return favour(own, codes, schema.is_tags).astype(np.float32)

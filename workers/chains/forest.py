@@ -19,6 +19,7 @@ GROWN_CELLS = 2**23  # rows x classes x trees in scikit-learn's form at a time
 THREADED_ROWS = 1000  # smaller trees spend their time in the interpreter
 DESCENT_PAIRS = 2**16  # (row, tree) pairs that descend at a time
 DENSE_CELLS = 2**24
+BIN_ROWS = 5
 
 
 def is_forest(estimator: Any) -> bool:
@@ -27,6 +28,37 @@ def is_forest(estimator: Any) -> bool:
         "RandomForestClassifier",
         "ExtraTreesClassifier",
     )
+
+
+def coarsened(features: Matrix, bins: int) -> Matrix:
+    """Each value replaced by the mean of its bin, which holds several rows.
+
+    A full-grown forest puts thresholds half way between single rows' values, and those values
+    could be solved for. On these features, its thresholds tell only the bins.
+    """
+    if isinstance(features, np.ndarray):
+        return np.column_stack([_bin_means(column, bins) for column in features.T])
+    columns = sparse.csc_array(features, copy=True)
+    for column in np.flatnonzero(abs(columns.sign() - columns).sum(0)):
+        values = columns.data[columns.indptr[column] : columns.indptr[column + 1]]
+        values[:] = _bin_means(values, bins)
+    return columns.tocsr()
+
+
+def _bin_means(values: np.ndarray, bins: int) -> np.ndarray:
+    distinct, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    if len(distinct) <= 2 and np.isin(distinct, (0, 1)).all():
+        return values
+    if len(values) < BIN_ROWS:
+        return np.ones_like(values)
+    size, ends = max(BIN_ROWS, len(values) // bins), np.cumsum(counts)
+    # For a bin that starts at each distinct value, where the next one starts.
+    following, firsts = (np.searchsorted(ends, ends - counts + size) + 1).tolist(), [0]
+    final = np.searchsorted(ends, len(values) - BIN_ROWS, "right")
+    while following[firsts[-1]] <= final:
+        firsts.append(following[firsts[-1]])
+    means = np.add.reduceat(distinct * counts, firsts) / np.add.reduceat(counts, firsts)
+    return np.repeat(means, np.diff([*firsts, len(distinct)]))[places].astype(values.dtype)
 
 
 def grow(forest: Any, features: Matrix, codes: np.ndarray) -> dict[str, np.ndarray]:
@@ -85,7 +117,7 @@ def probabilities(forest: dict[str, np.ndarray], features: Matrix, n_classes: in
     for start in range(0, features.shape[0], step):
         block = features[start : start + step]
         block = block if isinstance(block, np.ndarray) else block.toarray()
-        reached = _descend(forest, np.ascontiguousarray(block, np.float32))
+        reached = descend(forest, np.ascontiguousarray(block, np.float32))
         votes = sparse.csr_array(
             (np.ones(len(reached)), reached, np.arange(0, len(reached) + 1, trees)),
             (len(block), shares.shape[0]),
@@ -95,7 +127,7 @@ def probabilities(forest: dict[str, np.ndarray], features: Matrix, n_classes: in
     return np.concatenate(totals) / trees
 
 
-def _descend(forest: dict[str, np.ndarray], block: np.ndarray) -> np.ndarray:
+def descend(forest: dict[str, np.ndarray], block: np.ndarray) -> np.ndarray:
     """(rows * trees,) the leaf that each row reaches in each tree."""
     children, values = forest["children"].ravel(), block.ravel()
     reached = np.tile(forest["roots"], len(block))
