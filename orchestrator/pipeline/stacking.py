@@ -1,0 +1,81 @@
+"""Joining several models' scores, with weights for each label that held-out rows choose.
+
+A stacked logit is the label's prior, plus each model's weighted departure from it, plus a bias. A
+model that knows nothing of a label stays at the prior, and so changes nothing.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import special
+
+from labelfleet.orchestrator.scoring.cells import dense
+from labelfleet.orchestrator.scoring.classes import class_normalize
+from labelfleet.workers.features import Matrix
+from labelfleet.workers.targets import Schema, Targets
+
+SMALLEST = 1e-6  # of a probability
+# Inverse variances: of the common weights about 1, and of a label's about the common ones.
+COMMON_PENALTY, OWN_PENALTY = 4.0, 16.0
+BLOCK_CELLS = 2**20
+NEWTON_STEPS = 12
+
+
+def fit_stack(scores: Sequence[Matrix], targets: Targets, prior: np.ndarray) -> np.ndarray:
+    """(models + 1, outputs) each model's weights, and then the bias."""
+    schema, offset = targets.schema, special.logit(prior.clip(SMALLEST, 1 - SMALLEST))
+
+    def problem(outputs: np.ndarray) -> list[np.ndarray]:
+        inputs = [_logits(dense(one[:, outputs])) - offset[outputs] for one in scores]
+        design = np.stack([*inputs, np.ones_like(inputs[0])], axis=-1)
+        known = ~targets.unknown[:, schema.owners[outputs]].toarray()
+        offsets = np.broadcast_to(offset[outputs], known.shape)
+        parts = (design, offsets, targets.positives[:, outputs].toarray(), known)
+        return [part.swapaxes(0, 1) for part in parts]
+
+    step = max(1, BLOCK_CELLS // max(1, len(targets)))
+    learned = np.flatnonzero(prior > 0)
+    sample = problem(learned[:: max(1, -(-len(learned) // step))])
+    pooled = [part.reshape(1, -1, *part.shape[2:]) for part in sample]
+    [common] = _regress(np.append(np.ones(len(scores)), 0), COMMON_PENALTY, *pooled)
+    weights = np.tile(common, (len(prior), 1))
+    for start in range(0, len(learned), step):
+        outputs = learned[start : start + step]
+        weights[outputs] = _regress(common, OWN_PENALTY, *problem(outputs))
+    weights[:, :-1] = weights[:, :-1].clip(0)
+    weights[:, -1] += offset * (1 - weights[:, :-1].sum(1))
+    weights[prior == 0, -1] = -np.inf
+    return np.ascontiguousarray(weights.T, np.float32)
+
+
+def stacked_scores(scores: Sequence[Matrix], stack: np.ndarray, schema: Schema) -> np.ndarray:
+    terms = (own * _logits(dense(one)) for own, one in zip(stack, scores, strict=False))
+    proba = special.expit(sum(terms, stack[-1])).astype(np.float32)
+    return proba if schema.is_tags else class_normalize(proba, schema)
+
+
+def _logits(proba: np.ndarray) -> np.ndarray:
+    return special.logit(proba.astype(np.float64).clip(SMALLEST, 1 - SMALLEST))
+
+
+def _regress(
+    centre: np.ndarray,
+    penalty: float,
+    design: np.ndarray,
+    offsets: np.ndarray,
+    truth: np.ndarray,
+    known: np.ndarray,
+) -> np.ndarray:
+    """(problems, k) logistic regressions on (problems, rows, k), with weights near `centre`."""
+    weights, transposed = np.tile(centre, (len(design), 1)), design.swapaxes(1, 2)
+    for _ in range(NEWTON_STEPS):
+        proba = special.expit((design @ weights[..., None])[..., 0] + offsets)
+        gradient = transposed @ ((proba - truth) * known)[..., None]
+        gradient += penalty * (weights - centre)[..., None]
+        hessian = transposed * (proba * (1 - proba) * known)[:, None] @ design
+        step = np.linalg.solve(hessian + penalty * np.eye(len(centre)), gradient)[..., 0]
+        # Full steps overshoot where a model is sure and wrong.
+        weights -= step / np.maximum(1, 3 * abs(step).max(1, keepdims=True))
+        if abs(step).max() < 1e-2:
+            break
+    return weights
