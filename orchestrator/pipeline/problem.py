@@ -166,7 +166,8 @@ def _apart(train: Dataset, valid: Dataset) -> np.ndarray:
     """The training rows that share neither an image nor a group with the validation rows."""
     shared = np.zeros(len(train), bool)
     if train.digests:
-        shared = np.isin(*np.split(copy_groups([train, valid]), [len(train)]))
+        own, theirs = np.split(copy_groups([train, valid]), [len(train)])
+        shared = np.isin(own, theirs)
     if train.groups is not None and valid.groups is not None:
         shared |= np.isin(train.groups, valid.groups)
     if shared.all():

@@ -139,7 +139,7 @@ def test_nothing_stored_is_a_rows_value_or_a_rare_word():
 
 def test_digests_follow_the_values_and_not_their_storage():
     numbers = np.array([[0.1, 0, 1700000001], [0.1, 0, 1700000002], [np.nan, 2, 0], [2, np.nan, 0]])
-    table = pa.table({name: column for name, column in zip("abc", numbers.T, strict=True)})
+    table = pa.table(dict(zip("abc", numbers.T, strict=True)))
     narrow = table.cast(pa.schema({"a": pa.float32(), "b": pa.float32(), "c": pa.int64()}))
     forms = (table, narrow, numbers, sparse.csr_array(numbers))
     assert len({table_digests(form).tobytes() for form in forms}) == 1
