@@ -40,6 +40,8 @@ class ImageFeatures(Section):
     size: Annotated[int, Field(ge=32, le=2048)] | None = None  # None: the backbone's own
     fit: Literal["auto", "shrink", "scale", "pad"] = "auto"
     precision: Literal["auto", "float32", "bfloat16", "float16", "int8"] = "auto"
+    select: bool = False  # keep only those of several backbones that validation favours
+    names: bool = True  # use the labels' names, where a backbone has a text tower
 
     @field_validator("backbone", mode="before")
     @classmethod

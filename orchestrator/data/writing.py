@@ -103,6 +103,13 @@ def read_label_names(source: storage.Location) -> dict[str, str]:
     return {key: name if uses[name] == 1 else f"{name} ({key})" for key, name in found.items()}
 
 
+def read_new_labels(source: storage.Location) -> list[str]:
+    """One name a line."""
+    with naming(os.fspath(source)):
+        lines = read_text(os.fspath(source)).splitlines()
+    return list(dict.fromkeys(filter(None, map(cells.clean_name, lines))))
+
+
 def _json_pairs(text: str) -> list[tuple[str, str]]:
     try:
         return [(label, str(name)) for label, name in json.loads(text).items()]

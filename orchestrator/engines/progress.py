@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
 Advance = Callable[[int], None]
@@ -37,3 +37,16 @@ display: ContextVar[Display] = ContextVar("display", default=logged_lines)
 
 def track(title: str, total: int) -> AbstractContextManager[Advance]:
     return display.get()(title, total)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For trial fits: only the final one reports its progress and its warnings."""
+    logger = logging.getLogger("labelfleet")
+    level, before = logger.level, display.set(lambda *_: nullcontext(lambda _: None))
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        display.reset(before)

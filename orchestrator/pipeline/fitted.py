@@ -9,8 +9,11 @@ import numpy as np
 from labelfleet.orchestrator.methods.merging import merge_scores
 from labelfleet.orchestrator.methods.plan import Merge
 from labelfleet.orchestrator.pipeline.occurring import mostly_absent, of_all_labels
+from labelfleet.orchestrator.scoring.cells import dense
+from labelfleet.orchestrator.scoring.classes import class_normalize
 from labelfleet.orchestrator.scoring.decisions import Rule
 from labelfleet.workers.features import Matrix
+from labelfleet.workers.heads.names import NameScorer, unit_rows
 from labelfleet.workers.joint import JointLearner
 from labelfleet.workers.targets import Schema
 from labelfleet.workers.units import Learner, Model
@@ -83,16 +86,27 @@ class Fitted:
     training_rows: int
     held_out: HeldOut | None = None  # not kept in a run folder
     tried: list[dict[str, Any]] = field(default_factory=list)  # candidates, with their figures
+    names: NameScorer | None = None
 
     @property
     def cells_a_row(self) -> int:
         """The most scores that a block stores for a row."""
-        return max(member.cells_a_row(self.schema) for member in self.members)
+        most = max(member.cells_a_row(self.schema) for member in self.members)
+        return self.schema.n_outputs if self.names else most
 
     def scores(self, block: Matrix, device: str = "cpu") -> Matrix:
         """(rows, outputs) float32 probabilities; sparse as `scoring.cells` describes."""
         parts = [one.weight * one.scores(block, self.schema, device) for one in self.members]
-        return sum(parts[1:], parts[0])
+        scores = sum(parts[1:], parts[0])
+        if self.names is None:
+            return scores
+        images = unit_rows(dense(block), self.names.start, len(self.names.vectors))
+        return self.with_names(dense(scores), images)
+
+    def with_names(self, scores: np.ndarray, images: np.ndarray) -> np.ndarray:
+        assert self.names is not None
+        scores = self.names.joined(scores, images)
+        return scores if self.schema.is_tags else class_normalize(scores, self.schema)
 
     def without_held_out(self) -> "Fitted":
         return replace(self, held_out=None)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import metadata
 from typing import Any
 
@@ -19,9 +19,11 @@ from labelfleet.orchestrator.runs.run import TRAINED_ROWS, StoredRun
 from labelfleet.orchestrator.runs.trained_rows import TrainedRows
 from labelfleet.orchestrator.scoring.decisions import Rule
 from labelfleet.orchestrator.scoring.operating_points import Curve
+from labelfleet.orchestrator.storage.fingerprint import fingerprint
 from labelfleet.orchestrator.storage.models import save_model
 from labelfleet.orchestrator.storage.third_party import library_versions
 from labelfleet.workers.errors import UserError
+from labelfleet.workers.heads.names import NameScorer
 from labelfleet.workers.targets import Schema
 
 FORMAT = 2
@@ -30,7 +32,10 @@ _LIBRARIES = ("labelfleet", "torch", "timm", "scikit-learn", "numpy")
 
 def save_run(run: StoredRun, trained: TrainedRows, extra_files: Mapping[str, str]) -> None:
     """Finish `run.folder`, which has its model files, and drop what it no longer needs."""
-    fitted = run.fitted
+    fitted, files = run.fitted, ModelFiles(run.folder)
+    names = fitted.names and fingerprint(fitted.names)
+    if fitted.names and names:
+        files.save_model(names, fitted.names.to_model())
     manifest = {
         "format": FORMAT,
         "libraries": _library_versions(fitted),
@@ -41,6 +46,7 @@ def save_run(run: StoredRun, trained: TrainedRows, extra_files: Mapping[str, str
         "encoder": run.encoder and run.encoder.to_json(),
         "backbones": run.backbones,
         "members": [_describe(member) for member in fitted.members],
+        "names": names,
         "rule": asdict(fitted.rule),
         "counts": fitted.counts.tolist(),
         "training_rows": fitted.training_rows,
@@ -61,7 +67,7 @@ def save_run(run: StoredRun, trained: TrainedRows, extra_files: Mapping[str, str
         storage.write_text(storage.join(run.folder, name), text)
     kept = {name for member in fitted.members for name in member.files}
     kept |= {one["digest"] for one in run.backbones}
-    ModelFiles(run.folder).keep_only(kept)
+    files.keep_only(kept | {names} if names else kept)
 
 
 def _describe(member: Member) -> dict[str, Any]:
@@ -116,6 +122,8 @@ def _open(folder: str, manifest: dict[str, Any]) -> StoredRun:
     schema = Schema(tuple(names), classes and tuple(map(tuple, classes)))
     counts = np.array(manifest["counts"])
     fitted = Fitted(schema, members, Rule(**manifest["rule"]), counts, manifest["training_rows"])
+    if manifest.get("names"):
+        fitted = replace(fitted, names=NameScorer.of(files.load_model(manifest["names"])))
     encoder = manifest["encoder"] and TableEncoder.from_json(manifest["encoder"])
     rest = {key: manifest[key] for key in ("layout", "backbones", "label_names", "summary")}
     if manifest["format"] > 1:

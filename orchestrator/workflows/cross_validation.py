@@ -10,8 +10,9 @@ from labelfleet.orchestrator.data.options import DataOptions
 from labelfleet.orchestrator.engines.resources import Resources
 from labelfleet.orchestrator.features.workspace import Workspace
 from labelfleet.orchestrator.pipeline.assessment import assess, in_scope
-from labelfleet.orchestrator.pipeline.fitting import fit_problem
 from labelfleet.orchestrator.pipeline.inference import Scores
+from labelfleet.orchestrator.pipeline.input_fitting import fit_inputs
+from labelfleet.orchestrator.pipeline.label_names import LabelNames
 from labelfleet.orchestrator.pipeline.problem import Problem, assemble, read_problem
 from labelfleet.orchestrator.pipeline.splitting import stratified_places
 from labelfleet.orchestrator.scoring.intervals import Spread, jackknife
@@ -50,12 +51,10 @@ def cross_validate(
             part = assemble([rows.take(inside)], workspace)
             if seen is not None:
                 part = replace(part, rows=replace(part.rows, seen_by_backbone=seen[inside]))
-            featurizer = replace(featurizer, encoder=part.encoder)
-            fitted = fit_problem(
-                part, featurizer.featurize(part.files, block, engine), chosen, engine
-            )
+            own = replace(featurizer, encoder=part.encoder)
+            fitted, own = fit_inputs(part, own, chosen, engine, LabelNames())
             truth = in_scope(problem.targets.take(outside), fitted.schema, chosen)
-            new = featurizer.featurize([rows.take(outside)], block, engine)
+            new = own.featurize([rows.take(outside)], block, engine)
             scores = Scores(fitted, new, engine)
             found = assess(fitted, scores, truth)
             results.append(found.metrics)

@@ -49,6 +49,9 @@ class TrainOptions:
     overwrite: bool = described("Replace a finished result in --out.", default=False)
     skip_bad_images: bool = described(SKIP_BAD_IMAGES, default=False)
     label_names: Location | None = described(LABEL_NAMES, "FILE", type=str)
+    new_labels: Location | None = described(
+        "Tags without an example, one name a line; never validated.", "FILE", type=str
+    )
     thumbnails: bool = described(THUMBNAILS, default=False)
 
 

@@ -6,14 +6,15 @@ from typing import Any
 from labelfleet.orchestrator import storage
 from labelfleet.orchestrator.config.recipe import Recipe
 from labelfleet.orchestrator.data.options import DataOptions
-from labelfleet.orchestrator.data.writing import read_label_names
+from labelfleet.orchestrator.data.writing import read_label_names, read_new_labels
 from labelfleet.orchestrator.engines.base import Engine
 from labelfleet.orchestrator.engines.resources import Resources
 from labelfleet.orchestrator.features.featurizer import Featurizer
 from labelfleet.orchestrator.features.workspace import Workspace
 from labelfleet.orchestrator.pipeline.assessment import in_scope, validation_figures
 from labelfleet.orchestrator.pipeline.fitted import Fitted
-from labelfleet.orchestrator.pipeline.fitting import fit_problem
+from labelfleet.orchestrator.pipeline.input_fitting import fit_inputs
+from labelfleet.orchestrator.pipeline.label_names import LabelNames, with_new_labels
 from labelfleet.orchestrator.pipeline.problem import Problem, read_problem
 from labelfleet.orchestrator.report import REPORT
 from labelfleet.orchestrator.report.run_page import render_run
@@ -45,8 +46,9 @@ def train(
         sources = (data, options.valid)
         problem = read_problem(sources, chosen, columns, workspace, options.skip_bad_images)
         featurizer, engine = prepare(problem, chosen, workspace)
-        features = featurizer.featurize(problem.files, chosen.channel_block, engine)
-        fitted = fit_problem(problem, features, chosen, engine, ModelFiles(folder))
+        names, files = writer.names, ModelFiles(folder)
+        problem = with_new_labels(problem, featurizer, chosen, names)
+        fitted, featurizer = fit_inputs(problem, featurizer, chosen, engine, names, files)
         return writer.write(folder, problem, chosen, fitted, featurizer, engine)
 
 
@@ -66,6 +68,8 @@ class RunWriter:
     def __init__(self, options: TrainOptions) -> None:
         self.start, self.thumbnails = time.monotonic(), options.thumbnails
         self.label_names = read_label_names(options.label_names) if options.label_names else {}
+        new = read_new_labels(options.new_labels) if options.new_labels else []
+        self.names = LabelNames(self.label_names, new)
 
     def write(
         self,
@@ -82,6 +86,9 @@ class RunWriter:
         summary |= {"seconds": round(time.monotonic() - self.start, 1), "optimize": metric}
         summary |= {"metrics": {}, "intervals": {}, "baseline": {}, "tried": fitted.tried}
         summary |= {"skipped_images": list(problem.skipped)}
+        if self.names.new:
+            counts = dict(zip(fitted.schema.names, fitted.counts, strict=True))
+            summary["never_validated"] = [name for name in self.names.new if not counts[name]]
         truth = in_scope(problem.targets, fitted.schema, recipe)
         model = curve = None
         if (figures := validation_figures(fitted, truth, metric)) and (held := fitted.held_out):

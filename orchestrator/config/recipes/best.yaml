@@ -1,5 +1,7 @@
-# The most accurate setting: two backbones, and a dense head blended in where validation gains.
+# The most accurate setting: the backbones that validation favours, the labels' names, and a dense
+# head blended in where validation gains.
 features:
-  backbone: [resnet18.a1_in1k, vit_small_patch14_dinov2.lvd142m]
+  backbone: [google/siglip2-base-patch16-224, vit_small_patch14_dinov2.lvd142m, resnet18.a1_in1k]
+  select: true
 head:
   blend: true

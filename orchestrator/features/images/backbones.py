@@ -1,5 +1,6 @@
 """Image features: from the cache where it has them, and computed into it where not."""
 
+import copy
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict
@@ -53,6 +54,11 @@ class Backbones:
     def load(cls, settings: ImageFeatures, cache: Cache) -> "Backbones":
         backbones = [load_pretrained(name, settings) for name in settings.backbone]
         return cls(backbones, settings.precision, cache)
+
+    def only(self, places: Sequence[int]) -> "Backbones":
+        fewer = copy.copy(self)
+        fewer.backbones = [self.backbones[place] for place in places]
+        return fewer
 
     def extractor(self, backbone: Pretrained, blocks: Sequence[int], engine: Engine) -> Extractor:
         precision, on_cpu = self.precision, engine.device == "cpu"

@@ -47,7 +47,9 @@ def image_text_preprocessing(name: str, settings: ImageFeatures) -> Preprocessin
 
 
 def _one_size(name: str, own: Preprocessing, settings: ImageFeatures) -> Preprocessing:
-    if settings.size not in (None, own.size) or settings.fit not in ("auto", "pad"):
+    """Among several backbones, the settings are for those that can follow them."""
+    differs = settings.size not in (None, own.size) or settings.fit not in ("auto", "pad")
+    if differs and len(settings.backbone) == 1:
         raise UserError(
             f"{name} reads only {own.size} x {own.size} pixels; leave out ",
             *(Option("features.size"), " and ", Option("features.fit"), "."),

@@ -49,6 +49,10 @@ class Pretrained:
     seen_digests: frozenset[str] = frozenset()
     seen_groups: frozenset[int] = frozenset()
 
+    @property
+    def has_text(self) -> bool:
+        return CONFIG in self.weights
+
 
 def load_pretrained(name: str, settings: ImageFeatures) -> Pretrained:
     """`name` is a timm model, an image-and-text model, or a folder that `finetune` wrote."""

@@ -24,7 +24,9 @@ from labelfleet.orchestrator.features.featurizer import Featurizer
 from labelfleet.orchestrator.features.tables.encoding import tables_name
 from labelfleet.orchestrator.features.workspace import Workspace
 from labelfleet.orchestrator.methods.table import method_of
-from labelfleet.orchestrator.pipeline.fitting import choose_split, fit_problem
+from labelfleet.orchestrator.pipeline.fitting import choose_split
+from labelfleet.orchestrator.pipeline.input_fitting import fit_inputs
+from labelfleet.orchestrator.pipeline.label_names import with_new_labels
 from labelfleet.orchestrator.pipeline.problem import Problem, read_problem, rows_seen_by_backbone
 from labelfleet.orchestrator.pipeline.splitting import FEWEST_GROUPS
 from labelfleet.orchestrator.report import REPORT
@@ -79,6 +81,8 @@ def sweep(
             check_keys_for_data(one, **kind)
         split = common_split(problem, plan.probes)
         inputs = _Inputs(problem, plan.recipes, workspace.cache)
+        for one in plan.recipes:  # refused now, and not after the trials
+            with_new_labels(problem, inputs.featurizers[one.features], one, writer.names)
         # Budgets are no part of the name, so that a sweep can be extended.
         recipes, axes = [one.model_dump() for one in plan.probes], list(plan.space.axes.items())
         name = fingerprint(recipes, axes, plan.kind, search.early_stopping, inputs.name(), split)
@@ -99,10 +103,12 @@ def sweep(
         log.info("Fitting the winner: %s.", board.trials[0].name)
         winner = plan.base.recipe(board.trials[0].point)
         # The trials may repay starting Ray's processes where the winner's one fit does not.
-        engine, own = workspace.engine(cost), features[winner.features, winner.channel_block]
+        engine, featurizer = workspace.engine(cost), inputs.featurizers[winner.features]
+        problem = with_new_labels(problem, featurizer, winner, writer.names)
         with claim(storage.join(folder, BEST), RUN_FOLDER, overwrite=True) as run:
-            fitted = fit_problem(problem, own, winner, engine, ModelFiles(run), split)
-            featurizer = inputs.featurizers[winner.features]
+            fitted, featurizer = fit_inputs(
+                problem, featurizer, winner, engine, writer.names, ModelFiles(run), split
+            )
             best = writer.write(run, problem, winner, fitted, featurizer, engine)
         result = Sweep(folder, board, best, int(split.tuning.sum()), best.summary["seconds"])
         _write(result, problem.data.source)

@@ -1,11 +1,9 @@
 """What a trial does: fit its recipe in its own process, and report its score after each epoch."""
 
 import itertools
-import logging
 import os
 import time
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -76,7 +74,7 @@ def fit_trial(
     inputs = cluster_count(schema, recipe.clusters) * data.features.row_shape[-1]
     weights = recipe.head.hidden * (inputs + schema.n_outputs)
     if not method.has_epochs or weights > MOST_WEIGHTS_SIDE_BY_SIDE:
-        with _quietly():
+        with progress.silenced():
             return fit_model(data.features, data.targets, recipe, engine, rows=split)
     from labelfleet.workers.heads.neural import PackTraining
 
@@ -116,16 +114,3 @@ def _finite(scores: np.ndarray) -> np.ndarray:
     if not np.isfinite(scores.sum()):
         raise UserError("Training diverged: its scores are not numbers.")
     return scores
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """A sweep says one line about a trial. The winner's warnings come when it is fitted again."""
-    logger = logging.getLogger("labelfleet")
-    level, display = logger.level, progress.display.set(lambda *_: nullcontext(lambda _: None))
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-        progress.display.reset(display)
