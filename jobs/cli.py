@@ -8,7 +8,18 @@ import sys
 
 import typer
 
-from labelfleet.jobs import cache, cv, demo, evaluate, finetune, inspect, predict, sweep, train
+from labelfleet.jobs import (
+    cache,
+    compare,
+    cv,
+    demo,
+    evaluate,
+    finetune,
+    inspect,
+    predict,
+    sweep,
+    train,
+)
 from labelfleet.jobs.flags import as_flag
 from labelfleet.jobs.terminal import printable, report_to_stderr
 from labelfleet.orchestrator.config.options import with_keywords
@@ -27,6 +38,7 @@ for command in (
     train.train,
     predict.predict,
     evaluate.evaluate,
+    compare.compare,
     cv.cv,
     sweep.sweep,
     finetune.finetune,

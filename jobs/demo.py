@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from labelfleet.jobs.terminal import print_metrics
+from labelfleet.orchestrator.config.options import with_keywords
 from labelfleet.orchestrator.engines.resources import Resources
 
 SHOWN = 8
@@ -22,8 +23,8 @@ def demo(
     resources: Resources,
 ) -> None:
     """Train VGG16 label clusters on Ray, on pictures of coloured digits."""
-    from labelfleet.orchestrator.workflows.api import train
     from labelfleet.orchestrator.workflows.demo_pictures import draw_pictures
+    from labelfleet.orchestrator.workflows.training import train
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -31,7 +32,7 @@ def demo(
         truth = draw_pictures(folder / "test.csv", 100, test=True)
         places = asdict(resources) | {"cache": resources.cache or folder / "cache"}
         on_ray = places | {"engine": resources.engine or "ray"}
-        run = train(
+        run = with_keywords(train)(
             folder / "train.csv",
             out or folder / "run",
             overwrite=overwrite,

@@ -16,10 +16,11 @@ from labelfleet.orchestrator.data.reading import from_memory, read_inputs
 from labelfleet.orchestrator.data.writing import read_label_names
 from labelfleet.orchestrator.engines.resources import Resources
 from labelfleet.orchestrator.features.images.scan import usable_rows
+from labelfleet.orchestrator.features.tables.checks import check_columns
 from labelfleet.orchestrator.features.workspace import Workspace
 from labelfleet.orchestrator.pipeline.inference import Scores, decided_scores, to_predictions
 from labelfleet.orchestrator.runs.run import StoredRun
-from labelfleet.orchestrator.scoring.decisions import check_top_k
+from labelfleet.orchestrator.workflows.decision_rule import decision_rule
 from labelfleet.orchestrator.workflows.options import (
     OutputOptions,
     PredictOptions,
@@ -61,11 +62,10 @@ def predict_blocks(
 ) -> Iterator[Predictions]:
     """A block of rows at a time. A skipped image keeps its row, with no labels."""
     schema = run.fitted.schema
-    check_top_k(options.top_k, schema)
-    data = _read(run, inputs, columns)
+    rule, data = decision_rule(run, options), _read(run, inputs, columns)
     with Workspace(resources) as workspace:
         usable, rows = usable_rows(data, workspace, options.skip_bad_images)
-        deciding = (run.fitted.rule, schema, options.top_k)
+        deciding = (rule, schema, options.top_k)
 
         def decide(start: int) -> Iterator[sparse.csr_array]:
             for scores in score_in_parts(run, usable, workspace, start):
@@ -109,5 +109,8 @@ def _read(run: StoredRun, inputs: Any, columns: DataOptions) -> Dataset:
     if getattr(inputs, "ndim", 0) == 1 or isinstance(inputs, Iterator):  # a Series, or a glob
         inputs = list(inputs)
     if isinstance(inputs, Sequence) and all(isinstance(i, str | os.PathLike) for i in inputs):
-        return read_inputs(inputs, run.layout, columns, on_disk=True)
-    return from_memory(inputs, run.layout, columns)
+        data = read_inputs(inputs, run.layout, columns, on_disk=True)
+    else:
+        data = from_memory(inputs, run.layout, columns)
+    check_columns(run.encoder, data)
+    return data
