@@ -6,7 +6,7 @@ when a file has far more matches than chance explains.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from scipy import sparse, special
@@ -36,6 +36,7 @@ class TrainedRows:
     rows: int
     sequence: int  # one digest of all the rows in their order
     repeats: float  # at most, the share of new rows that honestly equal a row with a short digest
+    image_codes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
 
     @classmethod
     def of(cls, digests: np.ndarray, bits: np.ndarray | float = 2 * LONGEST) -> "TrainedRows":
@@ -88,11 +89,11 @@ class TrainedRows:
 
     def to_model(self) -> Model:
         info = {"rows": self.rows, "sequence": self.sequence, "repeats": self.repeats}
-        return Model({"digests": self.digests}, info)
+        return Model({"digests": self.digests, "image_codes": self.image_codes}, info)
 
     @classmethod
     def from_model(cls, model: Model) -> "TrainedRows":
-        return cls(model.arrays["digests"], **model.info)
+        return cls(**model.arrays, **model.info)
 
 
 def _shortened(digests: np.ndarray, lengths: np.ndarray | int) -> np.ndarray:

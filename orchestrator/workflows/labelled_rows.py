@@ -9,6 +9,7 @@ from labelfleet.orchestrator.data.dataset import Dataset
 from labelfleet.orchestrator.data.options import DataOptions
 from labelfleet.orchestrator.data.reading import read_dataset
 from labelfleet.orchestrator.features.images.scan import usable_rows
+from labelfleet.orchestrator.features.tables.checks import check_columns
 from labelfleet.orchestrator.features.workspace import Workspace
 from labelfleet.orchestrator.pipeline.assessment import in_scope
 from labelfleet.orchestrator.pipeline.inference import Scores
@@ -37,11 +38,13 @@ class LabelledRows:
         """`skip` goes on without the images that cannot be read."""
         data = read_dataset(source, columns, run.layout, on_disk=True)
         assert data.targets is not None
+        check_columns(run.encoder, data)
         truth = in_scope(data.targets, run.fitted.schema, run.recipe)
         data, numbers = usable_rows(data, workspace, skip)
         digests = digests_of(run, data, workspace)
         groups = row_groups([data], None if data.digests else digests)
-        return cls(run, data, truth.take(numbers), numbers, groups, find_trained(run, digests))
+        trained = find_trained(run, data, digests)
+        return cls(run, data, truth.take(numbers), numbers, groups, trained)
 
     def __len__(self) -> int:
         return len(self.numbers)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from labelfleet.orchestrator.features.tables.encoding import row_digests
 from labelfleet.orchestrator.features.workspace import Workspace
 from labelfleet.orchestrator.pipeline.problem import Problem
 from labelfleet.orchestrator.pipeline.splitting import repeated_rows
+from labelfleet.orchestrator.runs.image_codes import has_code, image_codes
 from labelfleet.orchestrator.runs.run import StoredRun
 from labelfleet.orchestrator.runs.trained_rows import SAMPLE_ROWS, TrainedRows, guessing_bits
 
@@ -25,7 +27,9 @@ def record_rows(problem: Problem, featurizer: Featurizer, engine: Engine) -> Tra
     data = problem.files[0]
     if featurizer.backbones is not None:
         tuned = {one for own in featurizer.backbones.backbones for one in own.seen_digests}
-        return TrainedRows.of(_as_numbers([*(data.digests or ()), *sorted(tuned)]))
+        files = TrainedRows.of(_as_numbers([*(data.digests or ()), *sorted(tuned)]))
+        assert data.signatures is not None
+        return replace(files, image_codes=image_codes(data.signatures))
     assert problem.encoder is not None and problem.digests is not None
     digests = problem.digests[: len(data)]
     if repeated_rows(digests) is None:  # so few distinct rows that new ones will equal them
@@ -49,8 +53,8 @@ def digests_of(run: StoredRun, data: Dataset, workspace: Workspace) -> np.ndarra
     return row_digests(run.encoder, data.table, workspace)
 
 
-def find_trained(run: StoredRun, digests: np.ndarray) -> np.ndarray:
-    """(rows,) True where the run is known to have trained on a row."""
+def find_trained(run: StoredRun, data: Dataset, digests: np.ndarray) -> np.ndarray:
+    """(rows,) True where the run is known to have trained on a row, or on a copy of its image."""
     if run.trained_rows is None:
         log.warning(
             "%s is from an earlier labelfleet, and cannot tell which rows it trained on. "
@@ -65,6 +69,8 @@ def find_trained(run: StoredRun, digests: np.ndarray) -> np.ndarray:
             "about 1 new row in %d is taken for a training row too.",
             round(1 / overlap.chance),
         )
+    if data.signatures is not None and len(codes := run.trained_rows.image_codes):
+        return np.asarray(overlap.rows | has_code(data.signatures, codes))
     return overlap.rows
 
 

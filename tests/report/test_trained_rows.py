@@ -1,8 +1,10 @@
 import itertools
+import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 from scipy import sparse
 
 from labelfleet import load, train
@@ -38,13 +40,18 @@ def test_evaluate_leaves_out_the_rows_that_the_run_trained_on(tmp_path, caplog, 
     assert "trained on all 200 rows" in caplog.text
 
 
-def test_a_training_image_is_known_under_another_name(tmp_path, pictures, tiny):
+def test_training_images_are_known_under_other_names_and_saved_another_way(
+    tmp_path, pictures, tiny
+):
     run = train(pictures, tmp_path / "run", overrides=tiny)
-    path, labels = rows_of(pictures)[0]
-    with open(path, "rb") as file:
-        (tmp_path / "renamed.png").write_bytes(file.read())
-    rows = [(tmp_path / "renamed.png", labels), *rows_of(pictures.with_name("test.csv"))]
-    assert run.evaluate(write_rows(tmp_path / "mixed.csv", rows)).rows == 30
+    (path, labels), *others = rows_of(pictures)[:11]
+    rows = [(shutil.copy(path, tmp_path), labels), *rows_of(pictures.with_name("test.csv"))]
+    for number, (path, labels) in enumerate(others):
+        rows.append((tmp_path / f"copy{number}.jpg", labels))
+        with Image.open(path) as picture:
+            picture.resize((picture.width * 2, picture.height * 2)).save(rows[-1][0], quality=90)
+    found = run.evaluate(write_rows(tmp_path / "mixed.csv", rows))
+    assert (found.rows, found.trained_rows) == (30, 11)
 
 
 @pytest.mark.parametrize("derived", [0, 6])
