@@ -2,12 +2,13 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from labelfleet.workers.errors import UserError
 from labelfleet.workers.features import Features, Matrix
 from labelfleet.workers.targets import Schema, Targets
 
@@ -46,6 +47,11 @@ class Split:
         """Scored rows that may choose epochs, calibration, thresholds and winners."""
         return self.scored & ~self.reported
 
+    def take(self, rows: np.ndarray) -> "Split":
+        arrays = (self.trainable, self.group, self.fold, self.scored, self.reported)
+        trainable, group, fold, scored, reported = (array[rows] for array in arrays)
+        return Split(trainable, group, fold, scored, reported, self.refit)
+
 
 @dataclass(frozen=True)
 class TrainingData:
@@ -76,6 +82,8 @@ class UnitResult:
     model: Model
     held_out: np.ndarray  # (scored rows, the unit's outputs) float32, from models blind to them
     seconds: float = 0.0
+    # Each fold's model, where units can only score together; `held_out` is then empty.
+    folds: list[Model] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -91,6 +99,16 @@ class Job:
         """The rows of the mask `allowed` that this unit may learn from."""
         rows = np.flatnonzero(allowed & self.data.split.trainable)
         return rows if self.unit.rows is None else np.intersect1d(rows, self.unit.rows)
+
+
+class Runner(Protocol):
+    """The part of an engine that a preparation needs to spread itself over the nodes."""
+
+    def machines(self, gpu: bool) -> int: ...
+
+    def keep(
+        self, function: Callable[..., Any], calls: Iterable[tuple[Any, ...]], count: int, gpu: bool
+    ) -> Iterator[Any]: ...
 
 
 # `Learner.fit` for several units: (rows, watch, each unit's earlier models) -> each unit's model
@@ -111,6 +129,14 @@ class Learner(ABC):
 
     def prepare(self, data: TrainingData, seed: int, device: str) -> Shared:
         return Shared()
+
+    def prepare_in_tasks(self, runner: Runner, data: TrainingData, handle: Any, seed: int) -> Any:
+        """A handle of what `prepare` gives. Tasks get `handle` for `data`.
+
+        This runs in the driver, so it must not read the features.
+        """
+        [shared] = runner.keep(prepare_units, [(self, handle, seed)], 1, self.uses_gpu)
+        return shared
 
     def fit(self, job: Job, rows: np.ndarray, watch: np.ndarray, earlier: Sequence[Model]) -> Model:
         """Learn from `rows`. A learner that overrides `fit_and_validate` can do without it.
@@ -159,6 +185,16 @@ class Learner(ABC):
         return list(map(UnitResult, models, held_out))
 
 
+def finite_scores(scores: np.ndarray, learner: Learner) -> np.ndarray:
+    """`scores`, checked before a merge or a threshold can make them look like answers."""
+    if not np.isfinite(scores).all():
+        raise UserError(
+            f"The model ({type(learner).__name__}) gave scores that are NaN or infinite. "
+            "Change its settings, such as base.params or head.learning_rate, or choose another."
+        )
+    return scores
+
+
 def prepare_units(learner: Learner, data: TrainingData, seed: int, *, device: str) -> Shared:
     """The task that runs before the units."""
     return learner.prepare(data, seed, device)
@@ -171,6 +207,7 @@ def fit_units(
     start = time.perf_counter()
     results = learner.fit_and_validate_pack([Job(unit, data, shared, device) for unit in units])
     for result in results:
+        finite_scores(result.held_out, learner)
         result.seconds = (time.perf_counter() - start) / len(units)
     return results
 

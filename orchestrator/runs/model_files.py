@@ -1,13 +1,15 @@
 """Models as safetensors files, named by a fingerprint of their data and settings."""
 
+import logging
 import re
-from typing import Any
 
 from labelfleet.orchestrator import storage
-from labelfleet.orchestrator.storage import archives, models
+from labelfleet.orchestrator.storage import models
 from labelfleet.orchestrator.storage.folders import FolderKind
 from labelfleet.workers.errors import UserError
-from labelfleet.workers.units import Model, Shared, UnitResult
+from labelfleet.workers.units import Model, UnitResult
+
+log = logging.getLogger(__name__)
 
 MANIFEST, MODELS, UNFINISHED = "manifest.json", "models", "unfinished"
 _OWN_NAME = re.compile(rf"([0-9a-f]{{32}})\.(?:safetensors|npz)(\.\w+\{storage.PARTIAL_SUFFIX})?")
@@ -24,6 +26,7 @@ class ModelFiles:
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
+        self._is_first_plan = True
 
     def location(self, name: str, part: str = MODELS) -> str:
         return storage.join(self.folder, part, f"{name}.safetensors")
@@ -36,30 +39,39 @@ class ModelFiles:
 
     def save_unit(self, name: str, result: UnitResult) -> None:
         self.save_model(name, result.model)
-        extras = Model({"held_out": result.held_out}, {"seconds": result.seconds})
-        self.save_model(name, extras, UNFINISHED)
+        arrays = {"held_out": result.held_out}
+        for number, fold in enumerate(result.folds):
+            arrays |= {f"fold{number}.{key}": array for key, array in fold.arrays.items()}
+        info = {"seconds": result.seconds, "folds": [fold.info for fold in result.folds]}
+        self.save_model(name, Model(arrays, info), UNFINISHED)
 
     def load_unit(self, name: str) -> UnitResult | None:
         try:
-            extras = self.load_model(name, UNFINISHED)
-            return UnitResult(
-                self.load_model(name), extras.arrays["held_out"], extras.info["seconds"]
-            )
+            extras, model = self.load_model(name, UNFINISHED), self.load_model(name)
         except UserError:
             return None
+        held_out = extras.arrays.pop("held_out")
+        folds = [Model({}, info) for info in extras.info.get("folds", ())]
+        for full_key, array in extras.arrays.items():
+            number, _, key = full_key.removeprefix("fold").partition(".")
+            folds[int(number)].arrays[key] = array
+        return UnitResult(model, held_out, extras.info["seconds"], folds)
 
-    def save_preparation(self, name: str, model_name: str, scratch: dict[str, Any]) -> None:
-        """What was computed beside the shared model, which is stored as `model_name`."""
-        archives.save(self._archive(name), [model_name, scratch])
+    def load_units(self, names: list[str]) -> list[UnitResult | None]:
+        found = list(storage.in_parallel(self.load_unit, names, threads=4))
+        # Later plans of a run find the files of its earlier ones, so only the first can tell.
+        if self._is_first_plan and not any(found):
+            files = storage.list_files(storage.join(self.folder, UNFINISHED))
+            if any(file.endswith(".safetensors") for file in files):
+                log.info(
+                    "The unfinished units in %s come from other data, other settings or an "
+                    "earlier release, and are fitted again.",
+                    self.folder,
+                )
+        self._is_first_plan = False
+        return found
 
-    def load_preparation(self, name: str) -> Shared | None:
-        try:
-            model_name, scratch = archives.load(self._archive(name))
-            return Shared(self.load_model(model_name), scratch)
-        except (UserError, FileNotFoundError, *archives.DAMAGE):
-            return None
-
-    def _archive(self, name: str) -> str:
+    def preparation_location(self, name: str) -> str:
         return storage.join(self.folder, UNFINISHED, f"{name}.npz")
 
     def keep_only(self, names: set[str]) -> None:

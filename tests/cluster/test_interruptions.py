@@ -17,11 +17,13 @@ from labelfleet import load, train
 from labelfleet.orchestrator import storage
 from labelfleet.orchestrator.engines.local import LocalEngine
 from labelfleet.orchestrator.features.images import backbones as featurizer
-from labelfleet.orchestrator.pipeline import dispatch
-from labelfleet.orchestrator.runs.model_files import ModelFiles
+from labelfleet.orchestrator.pipeline import dispatch, preparations
 from labelfleet.orchestrator.storage import archives
+from labelfleet.orchestrator.storage.fingerprint import fingerprint
+from labelfleet.workers import units
 from labelfleet.workers.errors import UserError
-from labelfleet.workers.units import Model
+from labelfleet.workers.heads.kernel import KernelHead
+from labelfleet.workers.units import Model, Shared
 from tests.cluster.conftest import wait_until
 from tests.pipeline.made_up import tagged, write_table
 
@@ -67,7 +69,7 @@ class Command:
 
         def noting_map(engine, function, calls, count, gpu):
             name = {"load_and_apply": "extract"}.get(function.__name__, function.__name__)
-            if name not in ("scan_images", "load_rows", "gather_rows"):
+            if name in ("extract", "prepare_units", "fit_units"):
                 note(name, count)
             return plain_map(engine, function, calls, count, gpu)
 
@@ -122,8 +124,8 @@ def die_once_at_each_file(seen):
 def test_a_driver_killed_at_every_file_resumes_and_repeats_nothing(command, calm, tmp_path):
     (tmp_path / "seen").touch()
     for attempt in range(40):
-        units = len(list(command.out.glob("unfinished/*.safetensors")))
-        left = {"extract": SHARDS - len(command.shards()), "fit_units": UNITS - units}
+        done = len(list(command.out.glob("unfinished/*.safetensors")))
+        left = {"extract": SHARDS - len(command.shards()), "fit_units": UNITS - done}
         left["prepare_units"] = 1 - len(list(command.out.glob("unfinished/*.npz")))
         code, tasks = command.run(die_once_at_each_file, tmp_path / "seen")
         assert tasks == {name: left[name] for name in tasks}
@@ -155,7 +157,7 @@ def test_a_resume_with_other_data_or_settings_mixes_nothing(change, tmp_path, mo
     settings |= change if isinstance(change, dict) else {}
     fresh = train(data, tmp_path / "fresh", overrides=settings, engine="local")
     if change == "nothing":
-        monkeypatch.setattr(dispatch, "prepare_units", None)
+        monkeypatch.setattr(units, "prepare_units", None)
         monkeypatch.setattr(dispatch, "fit_units", None)
     resumed = train(data, tmp_path / "resumed", overrides=settings, engine="local")
     np.testing.assert_array_equal(resumed.predict_proba(data), fresh.predict_proba(data))
@@ -215,18 +217,23 @@ def test_two_runs_share_a_cache_but_not_an_output(command, calm, pictures, tiny,
     assert len(command.shards()) == SHARDS
 
 
-def test_a_damaged_preparation_is_not_used(tmp_path):
-    files, name = ModelFiles(str(tmp_path)), "0" * 32
-    files.save_model(name, Model())
-    files.save_preparation(name, name, {"factor": np.asfortranarray(np.tri(50)), None: (1, [2.5])})
-    scratch = files.load_preparation(name).scratch
+@pytest.mark.parametrize("nodes_reach_it", [True, False])
+def test_a_preparation_comes_back_whole_or_not_at_all(nodes_reach_it, tmp_path, monkeypatch):
+    monkeypatch.setattr(LocalEngine, "can_write", lambda *_: nodes_reach_it)
+    monkeypatch.setattr(preparations, "PIECE_BYTES", 4000)
+    engine, file = LocalEngine(), tmp_path / "unfinished" / "a.npz"
+    scratch = {"factor": np.asfortranarray(np.tri(50)), None: (1, [2.5])}
+    shared = Shared(Model({"curve": np.arange(6.0)}, {"gamma": 0.5}), scratch)
+    preparations.save(engine, str(file), preparations.describe(engine, shared))
+    found = preparations.load(engine, str(file), KernelHead())
+    assert fingerprint(found.model) == fingerprint(shared.model)
+    scratch = found.handle.scratch
     assert scratch["factor"].flags.f_contiguous and (scratch["factor"] == np.tri(50)).all()
     assert scratch[None] == (1, [2.5])
-    [file] = tmp_path.glob("unfinished/*")
     whole = file.read_bytes()
     for damaged in (b"", whole[:-30], whole[:9000] + b"!" + whole[9001:]):
         file.write_bytes(damaged)
-        assert files.load_preparation(name) is None
+        assert preparations.load(engine, str(file), KernelHead()) is None
 
 
 def test_an_archive_builds_no_class_from_outside_the_workers(tmp_path):

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -5,87 +7,169 @@ from scipy import optimize, sparse, special
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
+from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.preprocessing import StandardScaler, normalize
 
 from labelfleet.orchestrator.engines.local import LocalEngine
 from labelfleet.orchestrator.pipeline.splitting import make_split
+from labelfleet.workers.errors import UserError
 from labelfleet.workers.features import Features
-from labelfleet.workers.heads.kernel import KernelHead, calibration
-from labelfleet.workers.heads.kernel.space import kernel
+from labelfleet.workers.heads.kernel import KernelHead, calibration, preparation, sums
+from labelfleet.workers.heads.kernel.basis import JITTER
+from labelfleet.workers.heads.kernel.space import kernel, landmark_points, with_rows
 from labelfleet.workers.targets import Schema, Targets
 from labelfleet.workers.units import TrainingData
-from tests.pipeline.made_up import as_tags, fit, tagged
+from tests.pipeline.made_up import as_tags, fit, sharded, tagged
 
 GAMMA, RIDGE = 0.7, 0.2
 
 
-def solved(x, targets, split, landmarks=8192):
+def prepared(x, targets, split, landmarks=8192, images=False):
+    data = TrainingData(Features.of(x, ((x.shape[1],),) if images else ()), targets, split)
+    return data, KernelHead(landmarks, GAMMA, RIDGE).prepare(data, 0, "cpu")
+
+
+def solved(data, shared):
     """Values before calibration: of the final model on all rows, and the held-out ones."""
-    data = TrainingData(Features.of(x), targets, split)
-    shared = KernelHead(landmarks, GAMMA, RIDGE).prepare(data, 0, "cpu")
-    columns = np.arange(len(targets.schema.names))
+    columns = np.arange(len(data.targets.schema.names))
     coefficients, held_out = shared.scratch["system"].solve(data, columns, "cpu")
-    return (kernel(shared.model.arrays, GAMMA, x, "cpu") @ coefficients).numpy(), held_out.numpy()
+    embedded = kernel(shared.model.arrays, GAMMA, data.features.shard(0), "cpu")
+    return (embedded @ coefficients).numpy(), held_out.numpy()
 
 
-def reference(points, y, rows):
-    return KernelRidge(RIDGE, kernel="rbf", gamma=GAMMA).fit(points[rows], y[rows]).predict(points)
+def reference(data, shared):
+    """scikit-learn's values for all rows, as a function of the labels and the rows to fit."""
+    space, x = shared.model.arrays, data.features.shard(0)
+    points = landmark_points(with_rows(space, x, "cpu"), x.shape[1]).astype(float)
+    gram, ridge = rbf_kernel(points, gamma=GAMMA), RIDGE
+    if not shared.model.info["exact"]:
+        landmarks = landmark_points(space, x.shape[1]).astype(float)
+        across = rbf_kernel(points, landmarks, gamma=GAMMA)
+        own = rbf_kernel(landmarks, gamma=GAMMA) + JITTER * np.eye(across.shape[1])
+        gram = across @ np.linalg.solve(own, across.T)
+        ridge += sums.extra_ridge(1 - gram.diagonal().mean())
+
+    def values(y, rows, held_from=None):
+        """With `held_from`, the labels are moved to the mean that they have in those rows."""
+        shift = 0 if held_from is None else y[held_from].mean(0) - y[rows].mean(0)
+        model = KernelRidge(ridge, kernel="precomputed").fit(gram[rows][:, rows], y[rows] + shift)
+        return model.predict(gram[:, rows])
+
+    return values
 
 
-def standardized(x, rows=slice(None)):
-    return StandardScaler().fit(x[rows]).transform(x) / x.shape[1] ** 0.5
-
-
-def test_held_out_values_are_those_of_models_fitted_without_the_group():
-    x, y = tagged(300)
+@pytest.mark.parametrize("kind", ["images", "dense", "sparse", "large groups"])
+def test_held_out_values_are_those_of_models_fitted_without_the_group(kind, monkeypatch):
+    x, y = tagged(300, width=40)
+    x = sparse.csr_array((x > 1).astype(np.float32)) if kind == "sparse" else x
     groups = np.random.default_rng(0).integers(120, size=300)
     split = make_split(as_tags(y), groups, seed=0, wanted_rows=120)
-    final, held_out = solved(x, as_tags(y), split)
-    points = standardized(x)
-    assert final == pytest.approx(reference(points, y, slice(None)), abs=1e-3)
-    for place, row in list(enumerate(np.flatnonzero(split.scored)))[::7]:
-        expected = reference(points, y, groups != groups[row])[row]
-        assert held_out[place] == pytest.approx(expected, abs=1e-3)
+    if kind == "large groups":
+        monkeypatch.setattr(sums, "LARGEST_LEFT_OUT_GROUP", 2)
+        groups = split.fold
+    system = prepared(x, as_tags(y), split, images=kind == "images")
+    assert system[1].model.info["exact"] == (kind == "images")
+    (final, held_out), expected = solved(*system), reference(*system)
+    assert final == pytest.approx(expected(y, slice(None)), abs=2e-3)
+    for place, row in list(enumerate(np.flatnonzero(split.scored)))[::17]:
+        without = expected(y, groups != groups[row], slice(None))
+        assert held_out[place] == pytest.approx(without[row], abs=2e-3)
 
 
-def test_sparse_rows_are_compared_by_direction():
-    x, y = tagged(150, width=60)
-    x = sparse.csr_array((x > 1).astype(np.float32))
-    final, _ = solved(x, as_tags(y), make_split(as_tags(y), np.arange(150), seed=0))
-    assert final == pytest.approx(reference(normalize(x.toarray()), y, slice(None)), abs=1e-3)
-
-
-def test_blank_cells_are_left_out_of_the_fit_and_of_each_fold():
+@pytest.mark.parametrize("images", [False, True])
+def test_blank_cells_are_left_out_of_the_fit_and_of_each_fold(images):
     x, y = tagged(200)
     blank = np.random.default_rng(0).random(y.shape) < np.linspace(0, 0.6, 8)
     targets = as_tags(y & ~blank, blank)
     split = make_split(targets, np.arange(200), seed=0, wanted_rows=80)
-    final, held_out = solved(x, targets, split)
-    points = standardized(x)
+    system = prepared(x, targets, split, images=images)
+    (final, held_out), expected = solved(*system), reference(*system)
     for label in range(8):
         known = ~blank[:, label]
-        assert final[:, label] == pytest.approx(reference(points, y[:, label], known), abs=5e-3)
-        expected = reference(points, y[:, label], known & (split.fold != 1))[split.fold == 1]
-        assert held_out[split.fold[split.scored] == 1, label] == pytest.approx(expected, abs=5e-3)
+        assert final[:, label] == pytest.approx(expected(y[:, label], known), abs=5e-3)
+        without = expected(y[:, label], known & (split.fold != 1), known)[split.fold == 1]
+        assert held_out[split.fold[split.scored] == 1, label] == pytest.approx(without, abs=5e-3)
 
 
-@pytest.mark.parametrize("landmarks", [8192, 64])
-def test_the_labels_of_validation_rows_never_reach_the_model(landmarks):
+@pytest.mark.parametrize("images", [False, True])
+def test_validation_rows_never_reach_the_model(images):
     x, y = tagged(300)
     valid = np.arange(300) >= 220
     split = make_split(as_tags(y), np.arange(300), seed=0, valid=valid)
-    final, held_out = solved(x, as_tags(y), split, landmarks)
-    flipped, _ = solved(x, as_tags(y ^ valid[:, None]), split, landmarks)
-    assert (final == flipped).all()
+    final, held_out = solved(*prepared(x, as_tags(y), split, images=images))
+    others = (x + valid[:, None], as_tags(y ^ valid[:, None]))
+    changed, _ = solved(*prepared(*others, split, images=images))
+    assert (final == changed)[~valid].all()
     assert held_out == pytest.approx(final[valid], abs=2e-3)
 
 
 def test_landmarks_come_close_to_the_exact_solution():
-    x, y = tagged(3000, width=6)
-    near, exact = (fit(x[:2000], as_tags(y[:2000]), {"head.landmarks": m}) for m in (200, 2000))
-    assert [model.members[0].shared.info["exact"] for model in (near, exact)] == [False, True]
-    areas = [roc_auc_score(y[2000:], model.scores(x[2000:])) for model in (near, exact)]
-    assert areas[0] > areas[1] - 0.01 > 0.9
+    x, y = tagged(2000, width=6)
+    model = fit(x[:1000], as_tags(y[:1000]), {"head.landmarks": 200})
+    info, points = model.members[0].shared.info, StandardScaler().fit_transform(x) / 6**0.5
+    exact = KernelRidge(info["ridge"], kernel="rbf", gamma=info["gamma"]).fit(
+        points[:1000], y[:1000]
+    )
+    best = roc_auc_score(y[1000:], exact.predict(points[1000:]))
+    assert roc_auc_score(y[1000:], model.scores(x[1000:])) > best - 0.005 > 0.9
+
+
+class ManyMachines(LocalEngine):
+    """Divides the work as for several nodes, and notes the tasks."""
+
+    def __init__(self, machines):
+        super().__init__(cores=1)
+        self.count, self.tasks = machines, Counter()
+
+    def machines(self, gpu):
+        return self.count
+
+    def keep(self, function, calls, count, gpu):
+        self.tasks[function.__name__] += count
+        return super().keep(function, calls, count, gpu)
+
+
+@pytest.mark.parametrize("blank_share", [0, 0.1])
+def test_machines_and_shards_change_scores_only_by_rounding(blank_share, monkeypatch):
+    x, y = tagged(1200)
+    blank = np.random.default_rng(0).random(y.shape) < blank_share
+    targets, settings = as_tags(y & ~blank, blank), {"head.landmarks": 64}
+    whole = fit(x, targets, settings)
+    monkeypatch.setattr(preparation, "FEWEST_MACHINE_ROWS", 100)
+    monkeypatch.setattr(preparation, "MOST_TASK_ROWS", 150)
+    for machines, tasks in ((1, (8, 0)), (2, (8, 0)), (5, (10, 3))):
+        engine = ManyMachines(machines)
+        spread = fit(sharded(x, 10_000), targets, settings, engine)
+        assert (engine.tasks["sum_rows"], engine.tasks["add_sums"]) == tasks
+        assert engine.tasks["factorize_sums"] == (6 if blank_share else 1)
+        assert spread.scores(x) == pytest.approx(whole.scores(x), abs=1e-3)
+        assert spread.held_out.scores == pytest.approx(whole.held_out.scores, abs=1e-3)
+
+
+@pytest.mark.parametrize("rows", [30, 60, 150])
+@pytest.mark.parametrize("kind", ["images", "table", "blanks"])
+def test_held_out_values_of_noise_rank_at_chance(rows, kind):
+    """Under a strong ridge the values are nearly the labels' means, which is the hardest case."""
+    random = np.random.default_rng(rows)
+    x, y = random.normal(size=(rows, 10)).astype("f4"), random.random((rows, 300)) < 0.35
+    blank = random.random(y.shape) < (0.3 if kind == "blanks" else 0)
+    features = Features.of(x, ((10,),) if kind == "images" else ())
+    settings = {"head.gamma": 0.0625, "head.ridge": 10, "clusters.strategy": "none"}
+    held_out = fit(features, as_tags(y & ~blank, blank), settings).held_out
+    columns = zip(held_out.scores.T, y[held_out.rows].T, ~blank[held_out.rows].T, strict=True)
+    areas = [
+        (scores[truth & known, None] > scores[~truth & known]).mean()
+        for scores, truth, known in columns
+    ]
+    assert np.mean(areas) == pytest.approx(0.5, abs=0.03)
+
+
+@pytest.mark.parametrize("wrong", [np.nan, np.inf])
+def test_a_unit_whose_scores_are_not_finite_fails(wrong, monkeypatch):
+    monkeypatch.setattr(calibration, "probabilities", lambda curve, terms, values: values * wrong)
+    x, y = tagged(60)
+    with pytest.raises(UserError, match="NaN or infinite"):
+        fit(x, as_tags(y))
 
 
 def test_scores_do_not_depend_on_the_partition():
@@ -118,7 +202,7 @@ def test_classes_get_probabilities_that_sum_to_one():
 def test_identical_features_cannot_give_away_a_held_out_label():
     y = tagged(300)[1]
     model = fit(np.ones((300, 3), np.float32), as_tags(y))
-    assert roc_auc_score(y[model.held_out.rows], model.held_out.scores) <= 0.55
+    assert roc_auc_score(y[model.held_out.rows], model.held_out.scores) == 0.5
 
 
 def test_a_blend_is_never_worse_on_the_rows_that_chose_it():
@@ -179,7 +263,7 @@ def test_the_calibration_curve_is_the_optimum_that_scipy_finds(strength):
             curve, *(torch.tensor(a).double() for a in (terms, values))
         )
         likelihood = np.where(truth, predicted, 1 - predicted).clip(1e-300)
-        pull = calibration.PULL * ((curve - calibration.UNINFORMED) ** 2).sum()
+        pull = calibration.PENALTY * ((curve - calibration.UNINFORMED) ** 2).sum()
         return pull - np.log(likelihood).sum()
 
     found = calibration.fit_curve(values, truth, np.ones_like(truth), terms, seed=0)

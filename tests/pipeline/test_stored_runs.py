@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 import tarfile
 from pathlib import Path
 
@@ -11,7 +12,6 @@ import pytest
 from labelfleet import ImageFeaturizer, load, train
 from labelfleet.orchestrator.config.recipe import ImageFeatures
 from labelfleet.orchestrator.features.images.weights import load_pretrained
-from labelfleet.orchestrator.pipeline import dispatch
 
 STORED = Path(__file__).parent / "format_1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -49,11 +49,20 @@ def test_a_backbone_of_format_1_gives_its_features_and_knows_its_images(unpacked
     assert len(load_pretrained(backbone, ImageFeatures()).seen_digests) == unpacked["seen"]
 
 
-def test_an_unfinished_run_of_format_1_resumes(unpacked, tmp_path, monkeypatch):
-    monkeypatch.setattr(dispatch, "prepare_units", None)
-    table = tmp_path / "table.csv"
-    run = train(table, tmp_path / "unfinished", overrides={"method": "clusters"}, engine="local")
-    assert run.predict_proba(table)[:5].ravel() == pytest.approx(unpacked["unfinished"], abs=1e-3)
+def test_an_unfinished_kernel_run_of_format_1_is_fitted_again_and_says_so(
+    unpacked, tmp_path, monkeypatch, caplog
+):
+    """Its landmarks are the table's rows, so none of its files may be kept."""
+    caplog.set_level(logging.INFO, "labelfleet")
+    monkeypatch.setattr(logging.getLogger("labelfleet"), "propagate", True)
+    table, earlier = tmp_path / "table.csv", set(tmp_path.glob("unfinished/*/*"))
+    resumed, fresh = (
+        train(table, tmp_path / name, overrides={"method": "clusters"}, engine="local")
+        for name in ("unfinished", "fresh")
+    )
+    assert caplog.text.count("earlier release, and are fitted again") == 1
+    assert earlier and not any(file.exists() for file in earlier)
+    np.testing.assert_array_equal(resumed.predict_proba(table), fresh.predict_proba(table))
 
 
 @pytest.mark.parametrize(

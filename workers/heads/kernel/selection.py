@@ -5,8 +5,8 @@ import functools
 import numpy as np
 import torch
 
-from labelfleet.workers.heads.kernel.space import Arrays, squared_distances, with_landmarks
-from labelfleet.workers.heads.kernel.systems import factorize, invert_lower
+from labelfleet.workers.heads.kernel.algebra import factorize, invert_lower
+from labelfleet.workers.heads.kernel.space import Arrays, squared_distances, with_rows
 from labelfleet.workers.heads.scaling import tensor
 from labelfleet.workers.units import TrainingData
 
@@ -25,7 +25,7 @@ def choose_settings(
     seed: int,
     device: str,
 ) -> tuple[float, float]:
-    """(gamma, ridge): walk downhill on a grid, along whichever of them is not `fixed`."""
+    """(gamma, ridge): a descent on a grid, along whichever of them is not `fixed`."""
     best = (fixed[0] or START[0], fixed[1] or START[1])
     rows = np.flatnonzero(data.split.trainable & ~data.split.reported)
     rows = np.random.default_rng(seed).permutation(rows)
@@ -35,7 +35,7 @@ def choose_settings(
     if all(fixed) or len(rows) < 10:
         return best
     block, targets = data.features.take(rows), data.targets.take(rows)
-    distances = squared_distances(with_landmarks(space, block, device), block, device)
+    distances = squared_distances(with_rows(space, block, device), block, device)
     outputs = np.argsort(-targets.counts(), kind="stable")[:SAMPLE_OUTPUTS]
     truth = tensor(targets.positives[:, outputs].toarray(), device).float()
     known = ~tensor(targets.unknown[:, targets.schema.owners[outputs]].toarray(), device)

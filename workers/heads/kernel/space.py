@@ -1,5 +1,7 @@
 """The space in which rows are compared, and the Gaussian kernel on it."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from scipy import sparse
@@ -18,47 +20,84 @@ WIDEST_WHITENED = 4096
 DENSE_CELLS = 2**24
 
 
+def image_width(features: Features) -> int:
+    """How many leading features come from backbones. The others are a table's."""
+    return sum(map(sum, features.parts))
+
+
 def fit_space(features: Features, rows: np.ndarray, seed: int, device: str) -> Arrays:
     space = fit_scaling(features, rows, seed)
-    if features.parts and features.row_shape[0] <= WIDEST_WHITENED:
+    if 0 < (width := image_width(features)) <= WIDEST_WHITENED:
         sample = np.sort(np.random.default_rng(seed).permutation(rows)[:SAMPLE_ROWS])
-        points = scale(space, features.take(sample), device)
+        points = scale(space, features.take(sample), device)[:, :width]
         variances, directions = torch.linalg.eigh(points.T @ points)
         variances = variances.clamp(min=0) + variances.mean() + 1e-12
         space["rotation"] = (directions * variances**-WHITENING_POWER).cpu().numpy()
     return space
 
 
+def whiten(space: Arrays, points: Tensor) -> Tensor:
+    """Scaled `points`, with the image features rotated and brought back to their length."""
+    if "rotation" not in space:
+        return points
+    image, columns = points.tensor_split([len(space["rotation"])], dim=1)
+    rotated = functional.normalize(image @ tensor(space["rotation"], str(points.device)))
+    return torch.hstack([rotated * image.norm(dim=1, keepdim=True), columns])
+
+
 def _points(space: Arrays, block: Matrix, device: str) -> Tensor:
     points = scale(space, block, device)
-    if "rotation" in space:
+    if len(space.get("rotation", ())) == points.shape[1]:
         return functional.normalize(points @ tensor(space["rotation"], device))
-    return points
+    return whiten(space, points)
 
 
-def with_landmarks(space: Arrays, block: Matrix, device: str) -> Arrays:
-    """`space`, with the rows of `block` as the points that other rows are compared with."""
-    points = _points(space, block, device).cpu()
+def as_matrix(points: Tensor) -> Matrix:
+    points = points.cpu()
     if not points.is_sparse_csr:
-        return space | {"points": points.numpy(), "lengths": points.square().sum(1).numpy()}
+        return points.numpy()
     parts = (points.values(), points.col_indices(), points.crow_indices())
-    matrix = sparse.csr_array(tuple(part.numpy() for part in parts), shape=points.shape)
-    stored = {"values": matrix.data, "indices": matrix.indices, "indptr": matrix.indptr}
-    return space | stored | {"lengths": matrix.power(2).sum(1).astype(np.float32)}
+    return sparse.csr_array(tuple(part.numpy() for part in parts), shape=points.shape)
 
 
-def squared_distances(space: Arrays, block: Matrix, device: str) -> Tensor:
-    """(rows, landmarks)"""
-    lengths = tensor(space["lengths"], device)
+def as_tensor(points: Matrix, device: str) -> Tensor:
+    is_dense = isinstance(points, np.ndarray)
+    return tensor(points, device) if is_dense else sparse_tensor(points, device)
+
+
+def landmark_arrays(points: Matrix) -> Arrays:
+    lengths = {"lengths": (points * points).sum(1).astype(np.float32)}
+    if isinstance(points, np.ndarray):
+        return {"points": points} | lengths
+    return {"values": points.data, "indices": points.indices, "indptr": points.indptr} | lengths
+
+
+def with_rows(space: Arrays, block: Matrix, device: str) -> Arrays:
+    """`space`, with the rows of `block` as its landmarks."""
+    return space | landmark_arrays(as_matrix(_points(space, block, device)))
+
+
+def landmark_points(space: Arrays, width: int) -> Matrix:
     if "points" in space:
-        landmarks = tensor(space["points"], device)
-    else:
-        stored = (space["values"], space["indices"], space["indptr"])
-        landmarks = sparse_tensor(sparse.csr_array(stored, (len(lengths), block.shape[1])), device)
+        return space["points"]
+    stored = (space["values"], space["indices"], space["indptr"])
+    return sparse.csr_array(stored, (len(space["lengths"]), width))
+
+
+def squared_distances(
+    space: Arrays,
+    block: Matrix,
+    device: str,
+    to_points: Callable[[Matrix, str], Tensor] | None = None,
+) -> Tensor:
+    """(rows, landmarks). Give `as_tensor` for a block that holds points of the space already."""
+    lengths = tensor(space["lengths"], device)
+    landmarks = as_tensor(landmark_points(space, block.shape[1]), device)
     result = torch.empty(block.shape[0], len(lengths), device=device)
     step = int(np.clip(DENSE_CELLS // block.shape[1], 1, SCORING_ROWS))
     for start in range(0, block.shape[0], step):
-        points, out = _points(space, block[start : start + step], device), result[start:][:step]
+        rows, out = block[start : start + step], result[start:][:step]
+        points = to_points(rows, device) if to_points else _points(space, rows, device)
         if points.is_sparse_csr:
             points = points.to_dense()
             out.copy_((landmarks @ points.T.contiguous()).T)
@@ -70,6 +109,9 @@ def squared_distances(space: Arrays, block: Matrix, device: str) -> Tensor:
 
 def kernel(space: Arrays, gamma: float, block: Matrix, device: str) -> Tensor:
     """(rows, landmarks) similarities from 0 to 1; without landmarks, the features and a one."""
-    if "lengths" not in space:
-        return functional.pad(_points(space, block, device).to_dense(), (0, 1), value=1.0)
-    return squared_distances(space, block, device).mul_(-gamma).exp_()
+    if "lengths" in space:
+        return squared_distances(space, block, device).mul_(-gamma).exp_()
+    points = _points(space, block, device)
+    if "linear_columns" in space:
+        points = as_tensor(as_matrix(points)[:, space["linear_columns"]], device)
+    return functional.pad(points.to_dense(), (0, 1), value=1.0)
