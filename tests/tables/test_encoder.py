@@ -90,6 +90,7 @@ def test_a_weekend_and_a_night_are_recognized_on_later_dates():
 
 
 def test_text_is_scikit_learns_tf_idf(monkeypatch):
+    monkeypatch.setattr(text, "IDF_POWER", 1)
     monkeypatch.setattr(text, "PAIR_WEIGHT", 1)
     monkeypatch.setattr(text, "BLOCK_ROWS", 64)
     random = np.random.default_rng(0)
@@ -97,7 +98,7 @@ def test_text_is_scikit_learns_tf_idf(monkeypatch):
     messages = ["", *(" ".join(random.choice(words, random.integers(1, 9))) for _ in range(200))]
     table = as_table({"message": messages}, text="message")
     ours = fitted(table).transform(table)
-    theirs = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True).fit_transform(messages)
+    theirs = TfidfVectorizer(ngram_range=(1, 2), binary=True).fit_transform(messages)
     np.testing.assert_allclose(dense(ours @ ours.T), dense(theirs @ theirs.T), atol=0.01)
 
 

@@ -93,6 +93,7 @@ def _statistics(
 
 
 def _scale(statistics: Arrays, block: Matrix, length: float, total: float) -> Matrix:
+    block = block.astype(np.float32) if block.dtype == np.float16 else block
     if statistics.get("is_sparse", True):
         block = sparse.csr_array(block)
     elif not isinstance(block, np.ndarray):

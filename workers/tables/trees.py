@@ -27,9 +27,6 @@ MOST_ROUNDS, PATIENCE, UNWATCHED_ROUNDS = 400, 5, 40
 LEAST_GAIN = 3.0  # in log-likelihood of the watched rows; trees that gain less may be chance
 LEAST_STEP = 1e-4  # of the loss without trees; a round that gains less is no progress
 
-# Joining data sets warns that raw values and categorical columns, which we never use, are dropped.
-warnings.filterwarnings("ignore", "Reset+ing categorical|Cannot add features", module="lightgbm")
-
 
 def binned(features: np.ndarray, beside: Any = None) -> Any:
     """A LightGBM data set of `features` and then of the data set `beside`; None if none varies."""
@@ -40,6 +37,8 @@ def binned(features: np.ndarray, beside: Any = None) -> Any:
     own = lightgbm.Dataset(features, np.zeros(len(features)), params=PARAMETERS).construct()
     if all(own.feature_num_bin(column) < 2 for column in range(features.shape[1])):
         return None
+    # Joining warns that raw values and categorical columns, which are never used, are dropped.
+    warnings.filterwarnings("ignore", "Reset+ing categorical|Cannot add feat", module="lightgbm")
     return own if beside is None else own.add_features_from(beside)
 
 

@@ -71,7 +71,7 @@ def fit_categories(name: str, column: cells.Column, most: int) -> Category | Man
     coded = _coded_alike(column)
     rows = coded.counts()
     rare = int(np.count_nonzero(rows < FEWEST_ROWS))
-    return ManyCategories(name, Vocabulary.fit(hash_texts(coded.values), rows, 2 * rare, most)[0])
+    return ManyCategories(name, Vocabulary.fit(hash_texts(coded.values), rows, rare, most)[0])
 
 
 def _coded_alike(column: cells.Column) -> cells.Coded:

@@ -21,18 +21,18 @@ _ONE_CHARACTER_WORD = (
 _BETWEEN_WORDS = r"[^\pL\pN\pM\p{So}]+"
 BLOCK_ROWS = 8192
 SAMPLE_ROWS = 200_000
-PAIR_WEIGHT = 0.5
+IDF_POWER, PAIR_WEIGHT = 1.5, 0.35
 
 
 @dataclass(frozen=True)
 class Text:
-    """Each row has unit length. A rare word shares a bucket, and a rare pair is left out."""
+    """A term counts once in a row. A rare word shares a bucket, and a rare pair is left out."""
 
     block: ClassVar[BlockKind] = "text"
 
     name: str
     vocabulary: Vocabulary
-    weights: np.ndarray  # (common terms + 1,) inverse document frequencies; the buckets' is last
+    weights: np.ndarray  # (common terms + 1,) from their rarity; the buckets' is last
 
     @classmethod
     def fit(cls, name: str, column: cells.Column, most: int) -> "Text":
@@ -48,7 +48,8 @@ class Text:
         hashes, rows = np.concatenate([words, pairs]), np.concatenate([word_rows, pair_rows])
         rare = int(np.count_nonzero(word_rows < FEWEST_ROWS))
         vocabulary, rows = Vocabulary.fit(hashes, rows, rare, most)
-        weights = 1 + np.log((1 + len(column)) / (1 + np.append(rows, min(len(column), 2))))
+        rows = np.append(rows, min(len(column), FEWEST_ROWS // 2))
+        weights = (1 + np.log((1 + len(column)) / (1 + rows))) ** IDF_POWER
         weights[:-1][~np.isin(vocabulary.hashes, (words >> 32).astype(np.int64))] *= PAIR_WEIGHT
         return cls(name, vocabulary, weights.round(2))
 
@@ -63,8 +64,7 @@ class Text:
             rows = np.concatenate([word_rows, pair_rows[of_pairs < common]])
             outputs = np.concatenate([self.vocabulary.outputs(words), of_pairs[of_pairs < common]])
             counts = sparse.csr_array((np.ones(len(rows)), (rows, outputs)), (size, self.width))
-            counts.data = 1 + np.log(counts.data)
-            counts.data *= self.weights[np.minimum(counts.indices, common)]
+            counts.data = self.weights[np.minimum(counts.indices, common)]
             counts.data /= np.repeat(np.sqrt((counts**2).sum(1)), np.diff(counts.indptr))
             blocks.append(counts.astype(np.float32))
         return sparse.vstack(blocks, format="csr")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 FEWEST_ROWS = 5  # a run keeps no value or word that fewer rows hold
-BUCKETS_A_VALUE = 2
+BUCKETS_A_VALUE = 4
 
 
 @dataclass(frozen=True)
