@@ -57,8 +57,8 @@ def logistic_baseline(name: str) -> None:
     x, x_test = (ImageFeaturizer().transform(part.images) for part in (known, new))
     for strength in (1.0, 0.1, 0.01):
         model = make_pipeline(StandardScaler(), LogisticRegression(C=strength, max_iter=1000))
-        said = [model.fit(x[y != UNKNOWN], y[y != UNKNOWN]).predict(x_test) for y in codes.T]
-        decisions = Targets.from_codes(truth.schema, np.column_stack(said)).positives.toarray()
+        predicted = [model.fit(x[y != UNKNOWN], y[y != UNKNOWN]).predict(x_test) for y in codes.T]
+        decisions = Targets.from_codes(truth.schema, np.column_stack(predicted)).positives.toarray()
         print(
             name,
             f"logistic C={strength}",
@@ -84,6 +84,7 @@ def measure(name: str, recipe: str, optimize: str | None) -> None:
         decisions[:, own] = run.fitted.decide(scores, 1 if metric == "p_at_1" else None)
         found.append(interval(metric, decisions, truth))
     print(name, recipe, *found, f"{run.summary['seconds']} s on {run.summary['engine']}")
+    print("   ", *(one["name"] for one in run.backbones), "and names" * bool(run.fitted.names))
     print("   ", reliability(scores, truth.positives.toarray()[:, own]), flush=True)
 
 

@@ -1,12 +1,13 @@
-"""VGG16 features, from JPEG files to arrays, beside torchvision, ONNX Runtime and OpenVINO.
+"""Each built-in backbone, from JPEG files to arrays, beside torch, ONNX Runtime and OpenVINO.
 
-python -m benchmarks.features
+python -m benchmarks.features [BACKBONE...] [--large]
 
 All sides use every core, the same weights and 224 px, and are warmed up first. The two runtimes
 have their default settings, and a thread a core to decode for them. Ours includes checking and
-hashing each file, and starts from an empty cache. It needs the `peers` extra.
+hashing each file, and starts from an empty cache.
 """
 
+import argparse
 import functools
 import io
 import os
@@ -20,7 +21,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torchvision
 from PIL import Image
 from torch import nn
 from torchvision import transforms
@@ -32,10 +32,18 @@ from labelfleet.orchestrator.features.images.backbones import Backbones, Images
 from labelfleet.orchestrator.features.images.scan import check_images
 from labelfleet.orchestrator.features.images.weights import Pretrained, load_pretrained
 from labelfleet.orchestrator.features.workspace import Workspace
+from labelfleet.workers.vision.backbones import is_vgg, load_network
 
 Work = Callable[[list[str]], object]
 # Square, so that all sides give the network the same pixels.
-SIDES = {"224 px": 224, "12 megapixels": 3464}
+SMALL, LARGE = 224, 3464  # 12 megapixels
+# Images a core, which take a few seconds.
+BACKBONES = {
+    "vgg16.tv_in1k": 128,
+    "resnet18.a1_in1k": 512,
+    "vit_small_patch14_dinov2.lvd142m": 128,
+    "google/siglip2-base-patch16-224": 64,
+}
 BATCH = 16
 COLOURS = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 PREPARE = transforms.Compose([transforms.Resize((224, 224)), transforms.ToTensor(), COLOURS])
@@ -51,17 +59,29 @@ def write_photos(folder: Path, side: int, count: int) -> list[str]:
 
 
 def rate(work: Work, paths: list[str]) -> float:
-    work(paths[:BATCH])
+    work(paths[: getattr(work, "warm_up", BATCH)])
     start = time.perf_counter()
     work(paths)
     return len(paths) / (time.perf_counter() - start)
 
 
-def torchvision_network(backbone: Pretrained) -> nn.Module:
-    layers = torchvision.models.vgg16().features
-    weights = backbone.weights.items()
-    layers.load_state_dict({key.removeprefix("features."): torch.tensor(w) for key, w in weights})
-    return nn.Sequential(layers, nn.AdaptiveAvgPool2d(1)).eval().requires_grad_(False)
+class Plain(nn.Module):
+    def __init__(self, backbone: Pretrained) -> None:
+        super().__init__()
+        self.model, self.is_vgg = (
+            load_network(backbone.name, backbone.weights),
+            is_vgg(backbone.name),
+        )
+        self.model.to(memory_format=torch.contiguous_format)
+        if hasattr(self.model, "set_input_size"):  # so that positions are not resampled each time
+            self.model.set_input_size(224)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        if self.is_vgg:
+            return self.model.features(images).mean((2, 3))
+        return (
+            self.model.depths(images)[0][0] if hasattr(self.model, "depths") else self.model(images)
+        )
 
 
 def loop(network: Callable[[torch.Tensor], object], each: Callable = map) -> Work:
@@ -79,6 +99,7 @@ def labelfleet(backbone: Pretrained, precision: str, engine: LocalEngine) -> Wor
             images = Images(paths, check_images(paths, space).digests)
             return Backbones([backbone], precision, space.cache).featurize(images, [0], engine)
 
+    work.warm_up = 65 * engine.cores  # each core must have a shard, to compile its stream
     return work
 
 
@@ -102,18 +123,22 @@ def runtimes(network: nn.Module) -> dict[str, Work]:
 
 
 def main() -> None:
-    backbone, engine = load_pretrained("vgg16.tv_in1k", ImageFeatures()), LocalEngine(0)
-    network = torchvision_network(backbone)
-    peers = {"plain loop": loop(network), **runtimes(network)}
-    for case, side in SIDES.items():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("backbones", nargs="*", default=list(BACKBONES))
+    parser.add_argument("--large", action="store_true", help="photos of 12 megapixels")
+    options, engine = parser.parse_args(), LocalEngine(0)
+    for name in options.backbones:
+        backbone, count = load_pretrained(name, ImageFeatures(size=224)), BACKBONES.get(name, 128)
+        network = Plain(backbone).eval()
+        peers = {"plain loop": loop(network), **runtimes(network)}
         with tempfile.TemporaryDirectory() as folder:
-            paths = write_photos(Path(folder), side, 128 * engine.cores)
-            theirs = {name: rate(work, paths[: 4 * BATCH]) for name, work in peers.items()}
-            print(f"{case}, images/s:", *(f"{name} {one:.1f};" for name, one in theirs.items()))
-            for precision in ("auto", "int8"):
-                own = rate(labelfleet(backbone, precision, engine), paths)
-                ratios = (f"{own / one:.2f}x {name};" for name, one in theirs.items())
-                print(f"  labelfleet, {precision}: {own:.1f};", *ratios, flush=True)
+            paths = write_photos(
+                Path(folder), LARGE if options.large else SMALL, count * engine.cores
+            )
+            theirs = {peer: rate(work, paths[: count // 2]) for peer, work in peers.items()}
+            own = rate(labelfleet(backbone, "auto", engine), paths)
+        ratios = (f"{peer} {one:.1f} ({own / one:.2f}x);" for peer, one in theirs.items())
+        print(f"{name}, images/s: labelfleet {own:.1f};", *ratios, flush=True)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import pytest
 import timm
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 
 from labelfleet import UserError, finetune, train
 from labelfleet.orchestrator.config.recipe import ImageFeatures
@@ -71,6 +72,16 @@ def test_a_compiled_backbone_equals_torchs_from_several_threads_and_is_kept(name
             assert_close(maps.numpy(), expected[1].numpy())
     (tmp_path / "compiled/model.xml").write_text("<cut")
     assert compiled_backbone(lambda: plain, SHAPES, "float32", file) is not None
+
+
+def test_any_backbone_runs_in_int8_near_its_float32_values(pictures, tmp_path):
+    save_file(timm.create_model("test_resnet").state_dict(), tmp_path / "w.safetensors")
+    settings = {"backbone": "test_resnet", "weights": str(tmp_path / "w.safetensors")}
+    paths = [str(pictures.parent / f"test/{number}.png") for number in range(4)]
+    rounded, exact = (
+        featurize(paths, {"features": settings | {"precision": one}}) for one in ("int8", "float32")
+    )
+    assert 0 < np.linalg.norm(rounded - exact) < 0.1 * np.linalg.norm(exact)
 
 
 def test_a_network_whose_trace_is_wrong_at_other_shapes_stays_on_torch():

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from labelfleet import UserError, load, train
+from labelfleet import load, train
 from labelfleet.orchestrator.config.recipe import ImageFeatures
 from labelfleet.orchestrator.engines.local import LocalEngine
 from labelfleet.orchestrator.features.images import backbones as featurizer
@@ -168,9 +168,3 @@ def test_a_run_gives_the_same_scores_on_a_cpu_that_prefers_another_precision(
     at_home = scores("home")
     on_cpu(with_vnni=not trained_in_int8)
     assert (scores("away") == at_home).all()
-
-
-def test_int8_is_refused_for_other_networks_before_their_weights_are_read():
-    features = ImageFeatures(backbone="resnet18", weights="absent.pth", precision="int8")
-    with pytest.raises(UserError, match="int8 is for VGG only"):
-        Backbones.load(features, None)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from labelfleet.workers.errors import UserError
 from labelfleet.workers.vision import vgg
 from labelfleet.workers.vision.canvas import Canvas
+from labelfleet.workers.vision.fake_quantization import fake_quantize
 from labelfleet.workers.vision.image_text import ImageTower, is_image_text
 
 DEPTHS = 5
@@ -45,12 +46,16 @@ def is_vgg(name: str) -> bool:
 
 
 def build_backbone(
-    name: str, weights: Mapping[str, np.ndarray], precision: str, device: str
+    name: str, weights: Mapping[str, np.ndarray], precision: str, device: str, size: int = 224
 ) -> Backbone:
+    """On torch. `size` is that of the pictures on which int8 ranges are measured."""
     model = load_network(name, weights).to(device)
     if is_vgg(name):
         return _Vgg(model.features, precision, device)
-    return _Timm(model, getattr(torch, precision))
+    if precision != "int8":
+        return _Timm(model, getattr(torch, precision))
+    fake_quantize(backbone := _Timm(model, torch.float32), size)
+    return backbone
 
 
 def load_network(name: str, weights: Mapping[str, np.ndarray]) -> Any:

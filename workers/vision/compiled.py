@@ -25,14 +25,16 @@ openvino = importlib.import_module("openvino")
 
 log = logging.getLogger(__name__)
 
-PRECISIONS = {"float32": "f32", "bfloat16": "bf16"}
-LARGEST_ERROR = 1e-3  # of the traced network in float32, as a share of its largest value
+PRECISIONS = {"float32": "f32", "bfloat16": "bf16", "int8": "f32"}  # int8 is in the network itself
+# Of the traced network beside torch's, as a share of an output's length. In int8, one level that
+# rounds the other way changes all that follows.
+LARGEST_ERROR, LARGEST_INT8_ERROR = 1e-3, 0.1
 
 
 def compiled_backbone(
     build: Callable[[], Backbone], shapes: list[tuple[int, int]], precision: str, file: str | None
 ) -> Backbone | None:
-    """None if the network cannot be traced. `build` gives it in float32, and `file` lacks a suffix.
+    """None if the network cannot be traced. `build` gives it on torch, and `file` lacks a suffix.
 
     It is traced at the first of `shapes`, and must then give torch's values at each.
     """
@@ -41,8 +43,9 @@ def compiled_backbone(
         model = file and core.read_model(f"{file}.xml")
     if not model:
         try:
-            model = _trace(core, _Outputs(build()).eval(), shapes)
-        except (RuntimeError, openvino.frontend.OpConversionFailure, AssertionError) as error:
+            tolerance = LARGEST_INT8_ERROR if precision == "int8" else LARGEST_ERROR
+            model = _trace(core, _Outputs(build()).eval(), shapes, tolerance)
+        except (RuntimeError, openvino.frontend.OpConversionFailure) as error:
             log.debug("The backbone stays on torch: %s", error)
             return None
         if file:
@@ -63,7 +66,7 @@ class _Outputs(nn.Module):
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def _trace(core: Any, network: nn.Module, shapes: list[tuple[int, int]]) -> Any:
+def _trace(core: Any, network: nn.Module, shapes: list[tuple[int, int]], tolerance: float) -> Any:
     generator = torch.Generator().manual_seed(0)
     example = torch.randn(2, *shapes[0], 3, generator=generator)
     sides = (-1, -1) if len(shapes) > 1 else shapes[0]
@@ -74,8 +77,8 @@ def _trace(core: Any, network: nn.Module, shapes: list[tuple[int, int]]) -> Any:
     for shape in shapes:
         images = torch.randn(1, *shape, 3, generator=generator)
         for found, expected in zip(exact(images.numpy()).to_tuple(), network(images), strict=True):
-            bound = LARGEST_ERROR * float(expected.abs().max())
-            torch.testing.assert_close(torch.from_numpy(found), expected, rtol=0, atol=bound)
+            if not (torch.from_numpy(found) - expected).norm() <= tolerance * expected.norm():
+                raise RuntimeError(f"its trace gives other values at {shape}")
     return model
 
 

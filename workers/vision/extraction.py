@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from labelfleet.workers.errors import UserError
-from labelfleet.workers.runtime import fastest_precision, is_out_of_memory
+from labelfleet.workers.runtime import cpu_formats, is_out_of_memory
 from labelfleet.workers.vision.backbones import Backbone, build_backbone, is_vgg
 from labelfleet.workers.vision.pooling import channels_max_pool
 from labelfleet.workers.vision.preprocessing import Preprocessing
@@ -153,15 +153,30 @@ def shared_backbone(
 def _fastest(
     extractor: Extractor, weights: Mapping[str, np.ndarray], device: str, folder: str | None
 ) -> Backbone:
-    name, precision = extractor.name, extractor.precision
-    # VGG's own routes beat OpenVINO, and a format that the CPU lacks is emulated by torch alone.
-    if device == "cpu" and not is_vgg(name) and precision in ("float32", fastest_precision(device)):
+    name, precision, size = extractor.name, extractor.precision, extractor.preprocessing.size
+    # VGG's own routes beat OpenVINO, and only torch is exact in a format that the CPU lacks.
+    if device == "cpu" and not is_vgg(name) and _is_native(precision):
         from labelfleet.workers.vision.compiled import compiled_backbone, openvino
 
         shapes = extractor.preprocessing.sample_shapes()
-        key = (name, extractor.weights_digest, shapes, FEATURE_VERSION, openvino.__version__)
+        traced = "int8" if precision == "int8" else "float32"
+        key = (
+            extractor.weights_digest,
+            name,
+            traced,
+            shapes,
+            FEATURE_VERSION,
+            openvino.__version__,
+        )
         file = folder and os.path.join(folder, hashlib.sha256(repr(key).encode()).hexdigest()[:32])
-        build = partial(build_backbone, name, weights, "float32", device)
+        build = partial(build_backbone, name, weights, traced, device, size)
         if backbone := compiled_backbone(build, shapes, precision, file):
             return backbone
-    return build_backbone(name, weights, precision, device)
+    return build_backbone(name, weights, precision, device, size)
+
+
+def _is_native(precision: str) -> bool:
+    formats = cpu_formats()
+    # A CPU with bfloat16 has VNNI too, without which sums of int8 products overflow.
+    native = {"float32": True, "bfloat16": formats.bfloat16, "int8": any(formats)}
+    return native.get(precision, False)

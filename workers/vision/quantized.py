@@ -5,7 +5,6 @@ image alone. Weights keep to 7 bits, so that no processor's 16-bit partial sums 
 """
 
 import functools
-import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from labelfleet.workers.vision.drawn_pictures import coarse_step, drawn_pictures
 
 # Read at the import. Otherwise it reports to its maker, and stores an id in the home folder.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -30,31 +31,16 @@ CEILINGS = (0.8, 0.8, 0.8, 1.0, 1.0)
 
 def quantized_stages(stages: Sequence[Sequence[nn.Conv2d]]) -> list["QuantizedStage"]:
     """The first takes floats and the last gives them; between them the maps are bytes."""
-    maps, steps, built = _drawn_pictures(), [INPUT_STEP], []
+    maps, steps, built = drawn_pictures(), [INPUT_STEP], []
     for convolutions, ceiling in zip(stages, CEILINGS, strict=True):
         steps = steps[-1:]
         for convolution in convolutions:
             maps = convolution(maps).relu_()
-            # On a coarse scale, so that another machine's rounding arrives at the same step.
-            eighths = round(8 * math.log2(max(ceiling * float(maps.max()), 1e-6)))
-            steps.append(2 ** (eighths / 8) / 255)
+            steps.append(coarse_step(ceiling * float(maps.max())) / 255)
         ends = (convolutions is stages[0], convolutions is stages[-1])
         built.append(QuantizedStage(convolutions, steps, *ends))
         maps = functional.max_pool2d(maps, 2)
     return built
-
-
-def _drawn_pictures(count: int = 4, side: int = 64) -> Tensor:
-    """Overlapping discs of all sizes, which have the statistics of photographs (dead leaves)."""
-    random = np.random.RandomState(0)  # unlike a Generator, its stream never changes
-    down, across = np.ogrid[:side, :side]
-    pictures = np.zeros((count, side, side, 3), np.float32)
-    for picture in pictures:
-        for radius in side * np.arange(1, 200) ** -0.7:
-            y, x = random.uniform(0, side, 2)
-            colour = random.normal(0, 1.2) + random.normal(0, 0.6, 3)
-            picture[(down - y) ** 2 + (across - x) ** 2 < radius**2] = colour.clip(-2, 2.4)
-    return torch.from_numpy(pictures).permute(0, 3, 1, 2)
 
 
 class QuantizedStage:

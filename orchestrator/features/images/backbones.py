@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 SHARD_PIXELS = {"cpu": 64 * 224**2, "cuda": 256 * 224**2}
 CORE_SECONDS_A_PIXEL = 0.135 / 224**2
 # The weights whose vectors are known to be as accurate in int8; see docs/benchmarks.md.
-SAFE_IN_INT8 = "vgg16.tv_in1k"
+SAFE_IN_INT8 = ("vgg16.tv_in1k", "resnet18.a1_in1k")
 
 # The digests of a batch, and for each block its shard, or where a task has written it.
 Computed = tuple[list[str], list[Shard | str]]
@@ -67,7 +67,8 @@ class Backbones:
             if self.trained_in_int8 is not None:
                 int8 = backbone.digest in self.trained_in_int8
             else:
-                safe = backbone.from_hub and backbone.name == SAFE_IN_INT8 and not any(blocks)
+                safe = backbone.from_hub and backbone.name in SAFE_IN_INT8 and not any(blocks)
+                safe &= len(self.backbones) <= 1  # or one backbone would keep a run off GPUs
                 int8 = safe and on_cpu and engine.cpu_formats.int8
             formats = engine.cpu_formats if on_cpu and not int8 else None
             precision = "int8" if int8 else fastest_precision(engine.device, formats)

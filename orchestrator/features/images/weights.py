@@ -63,10 +63,6 @@ def load_pretrained(name: str, settings: ImageFeatures) -> Pretrained:
         if settings.fit == "auto" and fit != "stretch":  # which is the backbone's, not a setting
             own["fit"] = fit
         settings = settings.model_copy(update=own)
-    if settings.precision == "int8" and not is_vgg(name):
-        raise UserError(
-            Option("features.precision"), f": int8 is for VGG only; write auto for {name}."
-        )
     if is_image_text_model(name):
         _model_config(name)
         preprocessing = image_text_preprocessing(name, settings)

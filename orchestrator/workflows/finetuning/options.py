@@ -38,6 +38,10 @@ class FinetuneOptions:
                 )
         if not re.fullmatch(r"auto|all|[1-9][0-9]{0,5}", str(self.blocks)):
             raise UserError(f"--blocks is {self.blocks!r}; use a number from 1, auto or all.")
+        if self.precision == "int8":
+            raise UserError(
+                "--precision int8 cannot learn; use auto, float32, bfloat16 or float16."
+            )
         if self.augment not in AUGMENTATIONS:
             raise UserError(f"--augment is {self.augment!r}; use {', '.join(AUGMENTATIONS)}.")
         if self.learning_rate is not None and not 0 < self.learning_rate <= 1:
