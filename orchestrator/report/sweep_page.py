@@ -3,8 +3,8 @@
 import os
 
 from labelfleet.orchestrator.report.charts import Axis, Chart, Series
+from labelfleet.orchestrator.report.evaluation_page import headline_metrics
 from labelfleet.orchestrator.report.page import Grid, Table, fraction, render
-from labelfleet.orchestrator.report.run_page import headline_metrics
 from labelfleet.orchestrator.runs.leaderboard import Leaderboard, Sweep, Trial, shown
 
 PREFERRED_AXES = ("pooling.window", "head.loss")

@@ -192,6 +192,20 @@ def test_other_files_and_finished_sweeps_are_not_lost(tmp_path, table):
     assert read_csv(tmp_path / "out") == before
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_base_model_that_returns_nan_is_a_failed_trial(tmp_path):
+    """Without smoothing, naive Bayes divides by the zero variance of `w` within a class."""
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=120), random.integers(2, size=(120, 2))
+    rows = np.column_stack([x, y[:, 0] * random.normal(size=120), y])
+    np.savetxt(tmp_path / "d.csv", rows, "%g", ",", header="x,w,a,b", comments="")
+    overrides = {"method": "binary_relevance", "base.kind": "sklearn.naive_bayes.GaussianNB"}
+    options = {"space": {"base.params.var_smoothing": [0.0, 0.1]}, "overrides": overrides}
+    found = sweep(tmp_path / "d.csv", tmp_path / "out", targets="a,b", **options).leaderboard.trials
+    statuses = {one.changes["base.params.var_smoothing"]: one.status for one in found}
+    assert statuses == {0.0: "failed", 0.1: "finished"}
+
+
 def test_a_space_whose_trials_all_failed_can_be_mended_in_place(tmp_path, table):
     with pytest.raises(UserError, match="No trial succeeded"):
         sweep(table, tmp_path / "out", space={"base.params.constant": [99]}, overrides=DUMMY)
