@@ -1,5 +1,6 @@
 """Backbones other than VGG: their sizes, their compiled form, and those that know words."""
 
+import json
 import os
 import subprocess
 import sys
@@ -124,6 +125,27 @@ def test_image_and_text_vectors_give_the_cosines_of_transformers(kind, tmp_path_
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(texts, "_encode", None)
         assert (texts.text_vectors(backbone, ["two_blue"], Cache()) == names[1]).all()
+
+
+def test_an_openclip_model_gives_the_cosines_of_its_library(tmp_path):
+    import open_clip
+
+    tower = {"width": 16, "layers": 2}
+    vision = tower | {"head_width": 8, "image_size": 32, "patch_size": 8}
+    config = {"embed_dim": 16, "vision_cfg": vision, "text_cfg": tower | {"heads": 2}}
+    model, colours = open_clip.CLIP(**config).eval(), {"mean": [0.5] * 3, "std": [0.25] * 3}
+    save_file(model.state_dict(), tmp_path / "open_clip_model.safetensors")
+    described = json.dumps({"model_cfg": config, "preprocess_cfg": colours})
+    (tmp_path / "open_clip_config.json").write_text(described)
+    Image.new("RGB", (32, 32), "red").save(tmp_path / "a.png")
+    settings = {"features.backbone": str(tmp_path), "features.precision": "float32"}
+    [vector] = featurize([str(tmp_path / "a.png")], settings)
+    [name] = texts.text_vectors(load_pretrained(str(tmp_path), ImageFeatures()), ["red"], Cache())
+    with torch.no_grad():
+        images = torch.tensor([2.0, -2, -2]).view(1, 3, 1, 1).expand(1, 3, 32, 32)
+        assert_close(vector[:16], model.encode_image(images)[0].numpy())
+        expected = model.encode_text(open_clip.tokenize(["a photo of red.", "red"]), True).mean(0)
+    assert_close(name, (expected / expected.norm()).numpy())
 
 
 def test_an_image_and_text_backbone_can_be_fine_tuned(pictures, tmp_path_factory, tmp_path):

@@ -12,7 +12,7 @@ from labelfleet.workers.errors import UserError
 from labelfleet.workers.vision import vgg
 from labelfleet.workers.vision.canvas import Canvas
 from labelfleet.workers.vision.fake_quantization import fake_quantize
-from labelfleet.workers.vision.image_text import ImageTower, is_image_text
+from labelfleet.workers.vision.image_text import CONFIG, ImageTower, image_tower
 
 DEPTHS = 5
 
@@ -60,7 +60,7 @@ def build_backbone(
 
 def load_network(name: str, weights: Mapping[str, np.ndarray]) -> Any:
     """The model without its classifier: frozen, float32, channels last."""
-    model = ImageTower(weights) if is_image_text(weights) else timm_network(name)
+    model = image_tower(weights) if CONFIG in weights else timm_network(name)
     tensors = {key: torch.tensor(array) for key, array in weights.items()}
     for key, expected in model.state_dict().items():
         if key.endswith("num_batches_tracked"):

@@ -12,7 +12,7 @@ from PIL import Image
 
 from labelfleet.orchestrator import storage
 from labelfleet.orchestrator.config.recipe import ImageFeatures
-from labelfleet.orchestrator.features.images.hub import model_file
+from labelfleet.orchestrator.features.images.hub import image_text_config, model_file
 from labelfleet.workers.errors import Option, UserError
 from labelfleet.workers.vision.backbones import (
     is_vgg,
@@ -20,6 +20,7 @@ from labelfleet.workers.vision.backbones import (
     timm_depths,
     timm_network,
 )
+from labelfleet.workers.vision.image_text import is_open_clip
 from labelfleet.workers.vision.preprocessing import Preprocessing
 
 # Some transformers were last tuned at 518 px, which costs five times as much for little gain.
@@ -38,11 +39,18 @@ def timm_preprocessing(name: str, config: Any, settings: ImageFeatures) -> Prepr
 
 
 def image_text_preprocessing(name: str, settings: ImageFeatures) -> Preprocessing:
-    own = json.loads(storage.read_bytes(model_file(name, "preprocessor_config.json")))
-    size = own.get("crop_size") or own["size"]
-    colours = (tuple(own["image_mean"]), tuple(own["image_std"]))
-    interpolation = Image.Resampling(own["resample"]).name.lower()
-    side = size if isinstance(size, int) else size["height"]
+    if is_open_clip(config := image_text_config(name)):
+        own, side = config["preprocess_cfg"], config["model_cfg"]["vision_cfg"]["image_size"]
+        colours, interpolation = (
+            (tuple(own["mean"]), tuple(own["std"])),
+            own.get("interpolation", "bicubic"),
+        )
+    else:
+        own = json.loads(storage.read_bytes(model_file(name, "preprocessor_config.json")))
+        size = own.get("crop_size") or own["size"]
+        side = size if isinstance(size, int) else size["height"]
+        colours = (tuple(own["image_mean"]), tuple(own["image_std"]))
+        interpolation = Image.Resampling(own["resample"]).name.lower()
     return _one_size(name, Preprocessing(side, "stretch", 1, interpolation, *colours), settings)
 
 

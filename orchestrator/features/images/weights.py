@@ -2,7 +2,6 @@
 
 import difflib
 import io
-import json
 import os
 import pickle
 import re
@@ -23,7 +22,12 @@ from labelfleet.orchestrator.features.images.backbone_folder import (
     SEEN_GROUPS,
     BackboneFolder,
 )
-from labelfleet.orchestrator.features.images.hub import model_file
+from labelfleet.orchestrator.features.images.hub import (
+    OPEN_CLIP,
+    image_text_config,
+    image_text_weights,
+    model_file,
+)
 from labelfleet.orchestrator.features.images.picture_sizes import (
     image_text_preprocessing,
     timm_preprocessing,
@@ -32,7 +36,7 @@ from labelfleet.orchestrator.storage.fingerprint import fingerprint
 from labelfleet.workers.errors import Option, UserError
 from labelfleet.workers.units import Model
 from labelfleet.workers.vision.backbones import is_vgg
-from labelfleet.workers.vision.image_text import CONFIG, IMAGE_TOWER, MODEL_TYPES
+from labelfleet.workers.vision.image_text import CONFIG, IMAGE_TOWER, is_open_clip
 from labelfleet.workers.vision.preprocessing import Preprocessing
 
 _BACKBONE, _WEIGHTS = Option("features.backbone"), Option("features.weights")
@@ -64,7 +68,6 @@ def load_pretrained(name: str, settings: ImageFeatures) -> Pretrained:
             own["fit"] = fit
         settings = settings.model_copy(update=own)
     if is_image_text_model(name):
-        _model_config(name)
         preprocessing = image_text_preprocessing(name, settings)
     else:
         config = _config(name)
@@ -108,7 +111,7 @@ def _is_timm_model(name: str) -> bool:
 
 
 def _is_model_folder(name: str) -> bool:
-    return "/" in name and os.path.isfile(os.path.join(name, CONFIG))
+    return "/" in name and any(os.path.isfile(f"{name}/{file}") for file in (CONFIG, OPEN_CLIP))
 
 
 def is_image_text_model(name: str) -> bool:
@@ -118,14 +121,8 @@ def is_image_text_model(name: str) -> bool:
 
 
 def _model_config(name: str) -> np.ndarray:
-    content = storage.read_bytes(model_file(name, CONFIG))
-    if json.loads(content).get("model_type") not in MODEL_TYPES:
-        raise UserError(
-            _BACKBONE,
-            f": {name} is no {' or '.join(MODEL_TYPES)} model of transformers. "
-            "A timm model goes by its name alone, such as resnet18.a1_in1k.",
-        )
-    return np.frombuffer(content, np.uint8)
+    file = OPEN_CLIP if is_open_clip(image_text_config(name)) else CONFIG
+    return np.frombuffer(storage.read_bytes(model_file(name, file)), np.uint8)
 
 
 def _config(name: str) -> Any:
@@ -179,7 +176,7 @@ def read_weights(name: str, file: str | None = None) -> dict[str, np.ndarray]:
 
 def _download(name: str) -> str:
     if is_image_text_model(name):
-        return model_file(name, "model.safetensors")
+        return image_text_weights(name)
     config = _config(name)
     if not config.hf_hub_id:
         raise UserError(f"The hub has no weights for {name}; give a file in ", _WEIGHTS, ".")
