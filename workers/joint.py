@@ -12,24 +12,15 @@ from labelfleet.workers.units import Learner, Model, TrainingData
 
 
 class JointLearner(Learner):
-    """A unit returns the models of its folds, and no held-out scores.
-
-    `columns` holds each unit's targets, and `models` each unit's model.
-    """
+    """A unit returns the models of its folds, and no held-out scores."""
 
     @abstractmethod
-    def score_jointly(
-        self, shared: Model, models: Sequence[Model], columns: Sequence[np.ndarray], block: Matrix
-    ) -> Matrix:
+    def score_jointly(self, shared: Model, models: Sequence[Model], block: Matrix) -> Matrix:
         """(rows, outputs) float32 probabilities, dense or canonical CSR."""
 
     @abstractmethod
     def calibrate(
-        self,
-        shared: Model,
-        folds: Sequence[Sequence[Model]],
-        columns: Sequence[np.ndarray],
-        data: TrainingData,
+        self, shared: Model, folds: Sequence[Sequence[Model]], data: TrainingData
     ) -> tuple[Model, Matrix]:
         """The shared model, calibrated, and the held-out scores; from each unit's fold models."""
 
@@ -45,10 +36,9 @@ def calibrate_units(
     learner: JointLearner,
     shared: Model,
     folds: Sequence[Sequence[Model]],
-    columns: Sequence[np.ndarray],
     data: TrainingData,
     *,
     device: str,
 ) -> tuple[Model, Matrix]:
     """The task that runs after the units."""
-    return learner.calibrate(shared, folds, columns, data)
+    return learner.calibrate(shared, folds, data)

@@ -113,6 +113,11 @@ class Targets:
         )
 
 
+def at(block: Any, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """The values of single cells of a dense or CSR matrix."""
+    return np.asarray(block[rows, columns]) if len(rows) else np.zeros(0, block.dtype)
+
+
 def _canonical(matrix: Any) -> sparse.csr_array:
     # Arrays from the object store are read-only, so SciPy must find nothing left to tidy.
     result = sparse.csr_array(matrix, dtype=bool, copy=True)

@@ -71,10 +71,13 @@ class Clusters(Section):
     count: Count | None = None  # None: follows the number of labels
     copies: Count = 5  # the most clusters that hold a label, when they are redundant
     pack: Count = 1  # clusters trained in one task, as one batched model
+    routing: bool | Literal["auto"] = "auto"  # a router picks the clusters that score a row
+    beam: Annotated[Count, Field(le=1000)] = 10  # so many of them
 
 
 class Head(Section):
-    kind: Literal["kernel", "dense", "conv"] = "kernel"
+    kind: Literal["auto", "linear", "kernel", "dense", "conv"] = "auto"
+    cost: Annotated[float, Field(ge=0.01, le=100)] | None = None  # the SVM's C. None: chosen
     landmarks: Annotated[int, Field(ge=16, le=16384)] = 8192
     gamma: Positive | None = None  # None: chosen on training rows
     ridge: Annotated[float, Field(ge=0.001)] | None = None  # likewise
@@ -111,6 +114,11 @@ class Recipe(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     # The dotted keys that the user set, which must all have an effect.
     given: frozenset[str] = Field(frozenset(), exclude=True)
+
+    @property
+    def head_kind(self) -> str:
+        """`auto` is the kernel head, unless `methods.candidates` picks the linear one."""
+        return "kernel" if self.head.kind == "auto" else self.head.kind
 
     @property
     def reads_maps(self) -> bool:

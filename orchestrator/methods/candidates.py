@@ -1,12 +1,15 @@
-"""What `method: auto` tries on a table. The best on the tuning rows is kept."""
+"""What `method: auto` and `head.kind: auto` try. The best on the tuning rows is kept."""
 
 import math
 from typing import Any
 
 import numpy as np
 
+from labelfleet.orchestrator.config.effect import asked_heads
+from labelfleet.orchestrator.config.loading import vary
 from labelfleet.orchestrator.config.recipe import Recipe
 from labelfleet.orchestrator.methods.plan import OUT_OF_FOLD_ROWS
+from labelfleet.orchestrator.scoring.cells import MOST_DENSE_TAGS
 from labelfleet.workers.chains.learners import number_rows
 from labelfleet.workers.features import Features
 from labelfleet.workers.targets import UNKNOWN, Targets
@@ -22,15 +25,49 @@ MOST_COMBINATIONS = 1000
 ROWS_A_COMBINATION = 4  # with fewer, a powerset has little to learn from
 COMPLETE_SHARE = 0.95
 
+# The kernel head's weights are landmarks x labels. Past this many the linear head takes over, and
+# sooner on a sparse table, where it loses less.
+MOST_KERNEL_WEIGHTS = {"dense": 2**28, "sparse": 2**26}
+# From so many features on, a sparse table gets the linear head: usually, and with `head.linear:
+# wide`. The kernel head is then tried as well only where it is quick.
+WIDE_FROM, FAST_WIDE_FROM, QUICK_KERNEL_ROWS = 8192, 1024, 4096
 
 Changes = dict[str, Any]
+LINEAR: Changes = {"method": "clusters", "head.kind": "linear"}
+
+
+def heads(recipe: Recipe, targets: Targets, width: int, is_sparse: bool) -> list[Changes]:
+    """The heads to try, the likeliest winner first. No change stands for the recipe's own."""
+    head, rows, outputs = recipe.head, len(targets), targets.schema.n_outputs
+    if recipe.method not in ("auto", "clusters") or head.kind != "auto":
+        return [{}]
+    if asked := asked_heads(recipe):
+        return [LINEAR if "linear" in asked else {}]
+    if (
+        min(rows, head.landmarks) * outputs
+        > MOST_KERNEL_WEIGHTS["sparse" if is_sparse else "dense"]
+    ):
+        return [LINEAR]
+    if not is_sparse:
+        return [{}]
+    if width < (FAST_WIDE_FROM if head.linear else WIDE_FROM):
+        return [{}, LINEAR]
+    quick = rows <= QUICK_KERNEL_ROWS and outputs <= MOST_DENSE_TAGS and not head.linear
+    return [LINEAR, {}] if quick else [LINEAR]
+
+
+def likeliest(recipe: Recipe, targets: Targets, width: int = 0, is_sparse: bool = False) -> Recipe:
+    """`recipe` with the first of its `heads`, for estimates that are made before fitting."""
+    return vary(recipe, heads(recipe, targets, width, is_sparse)[0])
 
 
 def candidates(recipe: Recipe, features: Features, targets: Targets) -> list[Changes]:
-    """The changes to `recipe` to try: the kernel head, and forests where they are affordable."""
-    if recipe.method != "auto" or features.parts or len(features.row_shape) > 1:
-        return [{}]
-    schema, kernel = targets.schema, [{"method": "clusters"}]
+    """The changes to `recipe` to try: its heads and, on a table, forests if they are affordable."""
+    own = heads(recipe, targets, features.row_shape[0], features.is_sparse)
+    is_table = not features.parts and len(features.row_shape) == 1
+    if recipe.method != "auto" or not is_table or own == [LINEAR]:
+        return own
+    schema, kernel = targets.schema, [{"method": "clusters"} | changes for changes in own]
     whole_rows = recipe.metric(schema.is_tags) == "exact_match"
     firsts, numbers = number_rows(targets)
     complete, classes = np.count_nonzero(numbers != UNKNOWN), len(firsts)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import psutil
 
+from labelfleet.orchestrator.config.recipe import Clusters
 from labelfleet.orchestrator.methods.partitions import cluster_count, partition
 from labelfleet.orchestrator.methods.plan import Method, Plan, unit_seed
 from labelfleet.workers.errors import UserError
@@ -19,12 +20,14 @@ class LabelClusters(Method):
 
     @property
     def description(self) -> str:
-        return f"label clusters with a {self.recipe.head.kind} head"
+        return f"label clusters with a {self.recipe.head_kind} head"
+
+    def clusters(self, data: TrainingData, settings: Clusters) -> list[np.ndarray]:
+        seen = data.targets.take(np.flatnonzero(data.split.trainable & ~data.split.reported))
+        return partition(seen, settings, self.recipe.seed)
 
     def plan(self, data: TrainingData, learner: Learner) -> Plan:
-        recipe = self.recipe
-        seen = data.targets.take(np.flatnonzero(data.split.trainable & ~data.split.reported))
-        clusters = partition(seen, recipe.clusters, recipe.seed)
+        recipe, clusters = self.recipe, self.clusters(data, self.recipe.clusters)
         units = [Unit(i, columns, unit_seed(recipe.seed, i)) for i, columns in enumerate(clusters)]
         return Plan(learner, units, recipe.merge, recipe.clusters.pack)
 

@@ -4,11 +4,13 @@ from labelfleet.orchestrator.config.recipe import Recipe
 from labelfleet.orchestrator.methods import dependent
 from labelfleet.orchestrator.methods.clusters import NeuralClusters
 from labelfleet.orchestrator.methods.kernel import KernelClusters
+from labelfleet.orchestrator.methods.linear import LinearClusters
 from labelfleet.orchestrator.methods.plan import Method
 
 # Label clusters go by the kind of their head.
 METHODS: dict[str, type[Method]] = {
     "kernel": KernelClusters,
+    "linear": LinearClusters,
     "dense": NeuralClusters,
     "conv": NeuralClusters,
     "binary_relevance": dependent.BinaryRelevance,
@@ -20,4 +22,4 @@ METHODS: dict[str, type[Method]] = {
 
 
 def method_of(recipe: Recipe) -> Method:
-    return METHODS[recipe.method if recipe.method in METHODS else recipe.head.kind](recipe)
+    return METHODS[recipe.method if recipe.method in METHODS else recipe.head_kind](recipe)

@@ -16,7 +16,7 @@ from labelfleet.workers.features import Matrix
 from labelfleet.workers.heads.names import NameScorer, unit_rows
 from labelfleet.workers.joint import JointLearner
 from labelfleet.workers.targets import Schema
-from labelfleet.workers.units import Learner, Model
+from labelfleet.workers.units import Learner, Model, finite_scores
 
 # The array of a shared model that lists the columns it reads, where it does not read them all.
 USED_FEATURES = "used_features"
@@ -56,13 +56,14 @@ class Member:
         if USED_FEATURES in self.shared.arrays:
             block = block[:, self.shared.arrays[USED_FEATURES]]
         if isinstance(self.learner, JointLearner):
-            scores = self.learner.score_jointly(self.shared, self.models, self._places, block)
+            scores = self.learner.score_jointly(self.shared, self.models, block)
         else:
             embedded = self.learner.embed(self.shared, block, device)
             units = (
                 self.learner.score(model, schema.select(columns), embedded, device)
                 for model, columns in zip(self.models, self.columns, strict=True)
             )
+            units = (finite_scores(one, self.learner) for one in units)
             own = schema if len(self.learned) == len(schema.names) else schema.select(self.learned)
             scores = merge_scores(self.merge, own, self._places, units)
         return of_all_labels(scores, self.learned, schema)

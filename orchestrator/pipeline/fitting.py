@@ -10,7 +10,7 @@ from labelfleet.orchestrator.config.effect import unused_keys
 from labelfleet.orchestrator.config.loading import vary
 from labelfleet.orchestrator.config.recipe import Recipe
 from labelfleet.orchestrator.engines.base import Engine
-from labelfleet.orchestrator.methods.candidates import candidates
+from labelfleet.orchestrator.methods.candidates import LINEAR, candidates, likeliest
 from labelfleet.orchestrator.methods.table import method_of
 from labelfleet.orchestrator.pipeline.dispatch import Store
 from labelfleet.orchestrator.pipeline.fitted import Fitted, HeldOut, Member
@@ -18,7 +18,6 @@ from labelfleet.orchestrator.pipeline.members import MemberFitter
 from labelfleet.orchestrator.pipeline.occurring import (
     occurring_features,
     occurring_labels,
-    with_columns,
 )
 from labelfleet.orchestrator.pipeline.problem import Problem
 from labelfleet.orchestrator.pipeline.splitting import FEWEST_GROUPS, RowConstraints, make_split
@@ -61,10 +60,11 @@ def fit_model(
     rows = rows or RowConstraints(np.arange(len(targets)))
     used = occurring_features(recipe, features)
     labels = occurring_labels(recipe, targets, _trainable(rows))
-    features = features if used is None else with_columns(features, used)
+    features = features if used is None else features.select(used)
     learned = targets if labels is None else targets.select(labels)
     options = candidates(recipe, features, learned)
-    recipes = [vary(recipe, one) for one in options]
+    # The linear head, as a challenger, takes whatever folds the others want.
+    recipes = [vary(recipe, one) for one in options if one != LINEAR or one is options[0]]
     split = rows if isinstance(rows, Split) else choose_split(recipes, learned, rows)
     validate = isinstance(rows, Split) or rows.validate
     fitter = MemberFitter(recipe, features, learned, split, engine, estimator, store)
@@ -77,15 +77,20 @@ def fit_model(
     tried: list[dict[str, Any]] = []
     if len(options) > 1 and tuning.has_rows:
         tried = [{"changes": options[0], tuning.metric: tuning.measure(scores)}]
+        places = np.arange(len(learned.schema.names)) if labels is None else labels
         for changes in options[1:]:
+            if changes == LINEAR and not fitter.promises_more(changes, scores, places):
+                continue
             other, other_scores = fit(changes)
             value = tuning.measure(other_scores)
             if value > max(one[tuning.metric] for one in tried):
                 member, scores = other, other_scores
             tried.append({"changes": changes, tuning.metric: value})
+        tried = tried if len(tried) > 1 else []
         log.info("Validation keeps %s.", method_of(vary(recipe, member.changes)).description)
     members = [member]
-    if recipe.head.blend and tuning.has_rows:
+    # A dense head has no place beside a linear one that keeps only the best of many labels.
+    if recipe.head.blend and tuning.has_rows and not member.shared.info.get("depth"):
         neural, neural_scores = fit(BLENDED)
         weight = max(
             BLEND_WEIGHTS, key=lambda w: tuning.measure((1 - w) * scores + w * neural_scores)
@@ -119,7 +124,7 @@ def choose_split(recipes: list[Recipe], targets: Targets, rows: RowConstraints) 
         refit=recipe.validation.refit or "validation.refit" in unused_keys(recipe),
         valid=rows.valid,
         seen_by_backbone=rows.seen_by_backbone,
-        cells_a_row=max(method_of(one).cells_a_row(targets) for one in recipes),
+        cells_a_row=max(method_of(likeliest(one, targets)).cells_a_row(targets) for one in recipes),
     )
     if validate and not split.scored.any():
         log.warning(

@@ -13,8 +13,11 @@ from labelfleet.orchestrator.methods.table import method_of
 from labelfleet.orchestrator.pipeline.dispatch import Store, run_plan
 from labelfleet.orchestrator.pipeline.fitted import USED_FEATURES, Member
 from labelfleet.orchestrator.pipeline.occurring import of_all_labels
+from labelfleet.orchestrator.scoring.cells import dense
+from labelfleet.orchestrator.scoring.counts import known_outputs
 from labelfleet.orchestrator.storage.fingerprint import fingerprint
 from labelfleet.workers.features import Features, Matrix
+from labelfleet.workers.heads.linear.sampling import average_precision, sample_labels
 from labelfleet.workers.joint import JointLearner, calibrate_units
 from labelfleet.workers.targets import Schema, Targets
 from labelfleet.workers.units import Model, Split, TrainingData
@@ -57,9 +60,29 @@ class MemberFitter:
         )
         if not isinstance(plan.learner, JointLearner):
             return member, scores
-        call = (plan.learner, member.shared, member.folds, member.columns, self.handle)
+        call = (plan.learner, member.shared, member.folds, self.handle)
         [(_, (shared, scores))] = engine.map(calibrate_units, [call], 1, False)
         return self._with_shared(replace(member, folds=[]), shared), scores
+
+    def promises_more(self, changes: dict[str, Any], rival: Matrix, labels: np.ndarray) -> bool:
+        """Whether `changes` beat the held-out scores `rival` on a sample of the tags.
+
+        `labels` holds the column of `rival` for each of this fitter's targets.
+        """
+        data, random = self.data, np.random.default_rng(self.recipe.seed)
+        tuning = data.targets.take(np.flatnonzero(data.split.tuning))
+        if not tuning.schema.is_tags or not tuning.positives.nnz:
+            return True
+        sample = np.sort(sample_labels(tuning.counts(), random))
+        settings = (data.targets.select(sample), data.split, self.engine)
+        scores = MemberFitter(self.recipe, data.features, *settings).fit(changes)[1]
+        truth, rows = tuning.select(sample), data.split.tuning[data.split.scored]
+        known = known_outputs(truth)
+        own, other = (
+            average_precision(truth.positives.toarray()[known], dense(one)[rows][known])
+            for one in (scores, rival[:, labels[sample]])
+        )
+        return own > other
 
     def restored(
         self,

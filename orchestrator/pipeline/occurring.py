@@ -1,7 +1,5 @@
 """Leaving out the features and labels that never occur, before any method sees them."""
 
-from dataclasses import replace
-
 import numpy as np
 from scipy import sparse
 
@@ -37,11 +35,6 @@ def occurring_features(recipe: Recipe, features: Features) -> np.ndarray | None:
     for index in range(len(features.sizes)):
         used[sparse.csr_array(features.shard(index)).indices] = True
     return np.flatnonzero(used) if 0 < used.mean() <= MOST_USED_SHARE else None
-
-
-def with_columns(features: Features, columns: np.ndarray) -> Features:
-    shards = [features.shard(index)[:, columns] for index in range(len(features.sizes))]
-    return replace(features, shards=shards, fetch=None, row_shape=(len(columns),))
 
 
 def mostly_absent(learned: int, schema: Schema) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from labelfleet.workers.features import Matrix
+from labelfleet.workers.targets import at as at
 
 # Only tags have sparse scores, and only where there are more than this many.
 MOST_DENSE_TAGS = 1024
@@ -15,11 +16,6 @@ UNSCORED = -1
 
 def dense(block: Matrix) -> np.ndarray:
     return block if isinstance(block, np.ndarray) else block.toarray()
-
-
-def at(block: Matrix, rows: np.ndarray, outputs: np.ndarray) -> np.ndarray:
-    """The values of single cells."""
-    return np.asarray(block[rows, outputs]) if len(rows) else np.zeros(0, block.dtype)
 
 
 def row_numbers(block: sparse.csr_array) -> np.ndarray:

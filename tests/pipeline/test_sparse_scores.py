@@ -75,7 +75,7 @@ def test_a_class_below_the_floor_is_left_blank():
     assert found.scores == [[None, 0.75], [], [1.0, None]]
 
 
-@pytest.mark.parametrize("head", ["kernel", "dense"])
+@pytest.mark.parametrize("head", ["kernel", "dense", "linear"])
 @pytest.mark.parametrize("declared", [12, 20_000])
 def test_features_and_labels_that_never_occur_change_nothing(head, declared):
     x, y = tagged(200)

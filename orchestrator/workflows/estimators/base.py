@@ -19,7 +19,8 @@ from labelfleet.orchestrator.engines.selection import Engines
 from labelfleet.orchestrator.features.tables.encoding import matrix_digests
 from labelfleet.orchestrator.pipeline.fitting import fit_model
 from labelfleet.orchestrator.pipeline.splitting import RowConstraints, join_groups, repeated_rows
-from labelfleet.orchestrator.scoring.cells import dense
+from labelfleet.orchestrator.scoring.cells import UNSCORED, dense
+from labelfleet.orchestrator.scoring.ranking import best_cells
 from labelfleet.orchestrator.workflows.estimators.labels import Coding
 from labelfleet.workers.errors import UserError, options_named
 from labelfleet.workers.features import Features, Matrix
@@ -82,6 +83,22 @@ class PipelineClassifier(MultiOutputMixin, ClassifierMixin, BaseEstimator):
         if schema.is_tags:  # never certain, so that a logarithm is finite
             return np.clip(scores, np.finfo("f4").tiny, 1 - np.finfo("f4").epsneg, out=scores)
         return scores if self._coding.is_flat else np.split(scores, schema.offsets[1:-1], axis=1)
+
+    def predict_top_k(self, X: Any, k: int = 5) -> tuple[np.ndarray, np.ndarray]:
+        """(rows, k) each row's likeliest tags, as columns of y, and their probabilities.
+
+        It never holds every label's score. A row with fewer than k scores is padded with -1.
+        """
+        check_is_fitted(self, "model_")
+        if k < 1 or not self._coding.schema.is_tags:
+            raise UserError("predict_top_k is for tags, and k must be at least 1.")
+        shape, start = (np.shape(X)[0], min(k, self._coding.schema.n_outputs)), 0
+        labels, values = np.full(shape, UNSCORED), np.full(shape, UNSCORED, np.float32)
+        for scores in self._scores(X):
+            best, outputs = best_cells(scores, k)
+            cells = (slice(start, start := start + len(best)), slice(best.shape[1]))
+            labels[cells], values[cells] = outputs, best
+        return labels, values
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Exact match: the share of rows whose known targets are all right."""

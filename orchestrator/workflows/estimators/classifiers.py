@@ -18,24 +18,26 @@ class LabelClusterClassifier(PipelineClassifier):
         "n_clusters": "clusters.count",
         "strategy": "clusters.strategy",
         "merge": "merge",
+        "routing": "clusters.routing",
         "threshold": "threshold",
     }
 
     def __init__(
         self,
         *,
-        head: str = "kernel",
+        head: str = "auto",
         head_params: dict[str, Any] | None = None,
         n_clusters: int | None = None,
         strategy: str = "random",
         merge: str = "average",
+        routing: bool | str = "auto",
         threshold: float | None = None,
         optimize: str | None = None,
         engine: str | None = None,
         gpus_per_task: float | None = None,
         random_state: Any = None,
     ) -> None:
-        self.head, self.head_params = head, head_params
+        self.head, self.head_params, self.routing = head, head_params, routing
         self.n_clusters, self.strategy, self.merge = n_clusters, strategy, merge
         self.threshold, self.optimize = threshold, optimize
         self.engine, self.gpus_per_task, self.random_state = engine, gpus_per_task, random_state
@@ -43,6 +45,8 @@ class LabelClusterClassifier(PipelineClassifier):
     def _settings(self, coding: Coding) -> dict[str, Any]:
         if self.head == "conv":
             raise UserError("head='conv' reads the feature maps of images; use train() for it.")
+        if self.routing != "auto" and not coding.schema.is_tags:
+            raise UserError("routing is for tags, and these targets have classes; leave it out.")
         if self.threshold is not None and not coding.schema.is_tags:
             raise UserError("threshold is for tags, and these targets have classes; leave it out.")
         return {f"head.{name}": value for name, value in (self.head_params or {}).items()}
