@@ -114,7 +114,7 @@ def test_leaving_out_hard_labels_does_not_win(tmp_path):
 
 
 @pytest.mark.parametrize("pack", [1, 2])
-def test_training_by_epoch_learns_what_a_whole_fit_does(tmp_path, table, monkeypatch, pack):
+def test_training_by_epoch_learns_what_a_whole_fit_does(tmp_path, table, monkeypatch, fits, pack):
     overrides = {"head.kind": "dense", "head.hidden": 16, "head.learning_rate": 0.1}
     overrides |= {"clusters.strategy": "redundant", "clusters.count": 3, "clusters.pack": pack}
     options = {"space": {"seed": [1, 2]}, "overrides": overrides, "optimize": "auroc"}
@@ -122,9 +122,10 @@ def test_training_by_epoch_learns_what_a_whole_fit_does(tmp_path, table, monkeyp
     monkeypatch.setattr(trials, "MOST_WEIGHTS_SIDE_BY_SIDE", 0)
     whole = sweep(table, tmp_path / "whole", **options).leaderboard.trials
     for ours, theirs in zip(by_epoch, whole, strict=True):
-        assert (ours.score, ours.reported) == pytest.approx((theirs.score, theirs.reported))
         assert len(ours.curve) >= 5 and not theirs.curve
         assert ours.curve[-1] == pytest.approx(ours.score, abs=0.01)
+    for (_, ours), (_, theirs) in zip(fits[:2], fits[2:], strict=True):
+        np.testing.assert_allclose(ours.held_out.scores, theirs.held_out.scores, atol=1e-5)
 
 
 def interrupt_after(monkeypatch, last):
