@@ -58,7 +58,8 @@ def sections(
     """What the template `sections.html` shows. `ids` and `paths` are those of the rows."""
     outcomes = found.outcomes
     assert outcomes is not None
-    names = Names(outcomes.truth.schema, run.label_names)
+    new = frozenset(run.summary.get("never_validated", ()))
+    names = Names(outcomes.truth.schema, run.label_names, new)
     own, training = run.fitted.schema, np.zeros(names.schema.n_outputs, int)
     added_before = names.schema.offsets[own.owners] - own.offsets[own.owners]
     training[np.arange(own.n_outputs) + added_before] = run.fitted.counts

@@ -27,7 +27,8 @@ def label_table(names: Names, training: np.ndarray, found: Evaluation | None, ro
     lines = []
     for output in np.argsort(-(training + support), kind="stable")[:MOST_LABELS].tolist():
         parts = names.parts(output)
-        lines.append([names.output(output), *parts[:with_ids], str(training[output])])
+        name = names.output(output) + " (never validated)" * (parts[0] in names.new)
+        lines.append([name, *parts[:with_ids], str(training[output])])
         if found:
             own = found.details.get(parts[0], {})
             lines[-1] += _figures(own if is_tags else own["classes"][parts[1]])

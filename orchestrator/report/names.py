@@ -11,6 +11,7 @@ class Names:
 
     schema: Schema
     label_names: dict[str, str]  # readable names by id
+    new: frozenset[str] = frozenset()  # labels that are given by their names alone
 
     def readable(self, name: str) -> str:
         return self.label_names.get(name, name)

@@ -76,7 +76,8 @@ def compare(
         for name, file, truth in zip(names, files, truths, strict=True):
             if is_tags[0] and (lacking := np.count_nonzero(truth.counts()[len(file.run.labels) :])):
                 log.info("%s lacks %d of the labels compared, and misses them.", name, lacking)
-            found = assess(file.run.fitted, file.scores(workspace), truth)
+            fitted = file.run.fitted
+            found = assess(fitted, file.scores(fitted, workspace), truth)
             labels = _label_figures(found, Names(truth.schema, readable))
             contenders.append(Contender(name, found.metrics, jackknife(found, groups), labels))
     measured = [

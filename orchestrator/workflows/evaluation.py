@@ -55,7 +55,7 @@ def evaluate(
             note = f"The run trained on {trained:,} of the {len(rows):,} rows; those are left out."
             log.info("%s", note)
             rows = rows.where(~rows.trained)
-        found = assess(deciding, rows.scores(workspace), rows.truth, options.top_k)
+        found = assess(deciding, rows.scores(run.fitted, workspace), rows.truth, options.top_k)
     assert found.outcomes is not None
     result = RunEvaluation(
         **vars(found),

@@ -12,11 +12,11 @@ from labelfleet.orchestrator.features.images.scan import usable_rows
 from labelfleet.orchestrator.features.tables.checks import check_columns
 from labelfleet.orchestrator.features.workspace import Workspace
 from labelfleet.orchestrator.pipeline.assessment import in_scope
+from labelfleet.orchestrator.pipeline.fitted import Fitted
 from labelfleet.orchestrator.pipeline.inference import Scores
 from labelfleet.orchestrator.pipeline.problem import row_groups
 from labelfleet.orchestrator.runs.run import StoredRun
 from labelfleet.orchestrator.workflows.overlap import digests_of, find_trained
-from labelfleet.workers.features import Features
 from labelfleet.workers.targets import Targets
 
 
@@ -56,9 +56,8 @@ class LabelledRows:
         arrays = {name: getattr(self, name)[rows] for name in ("numbers", "groups", "trained")}
         return replace(self, data=self.data.take(rows), truth=self.truth.take(rows), **arrays)
 
-    def features(self, workspace: Workspace) -> Features:
-        featurizer, block = self.run.featurizer(workspace.cache), self.run.recipe.channel_block
-        return featurizer.featurize([self.data], block, workspace.engine())
-
-    def scores(self, workspace: Workspace) -> Scores:
-        return Scores(self.run.fitted, self.features(workspace), workspace.engine())
+    def scores(self, fitted: Fitted, workspace: Workspace) -> Scores:
+        """From the run's model, or from another that reads the same features."""
+        featurizer, engine = self.run.featurizer(workspace.cache), workspace.engine()
+        features = featurizer.featurize([self.data], self.run.recipe.channel_block, engine)
+        return Scores(fitted, features, engine)

@@ -15,8 +15,9 @@ from labelfleet.orchestrator.features.images.copies import copy_groups
 from labelfleet.orchestrator.features.workspace import Workspace
 from labelfleet.orchestrator.pipeline.assessment import assess
 from labelfleet.orchestrator.pipeline.fitted import Fitted
-from labelfleet.orchestrator.pipeline.fitting import fit_model
-from labelfleet.orchestrator.pipeline.inference import Scores
+from labelfleet.orchestrator.pipeline.input_fitting import fit_inputs
+from labelfleet.orchestrator.pipeline.label_names import LabelNames
+from labelfleet.orchestrator.pipeline.problem import Problem
 from labelfleet.orchestrator.pipeline.splitting import (
     FEWEST_GROUPS,
     RowConstraints,
@@ -39,6 +40,8 @@ from labelfleet.workers.targets import Targets
 log = logging.getLogger(__name__)
 
 FOLDS = 5
+# The run has chosen its backbones and labels, and the folds must not choose others.
+AS_CHOSEN = {"features.select": False, "labels.subset": "all", "labels.min_count": 0}
 
 
 @dataclass(frozen=True, repr=False)
@@ -124,13 +127,14 @@ def _unbiased_scores(rows: LabelledRows, workspace: Workspace) -> sparse.csr_arr
     parts = [] if trained.all() else [(~trained, _scores(run.fitted, rows, ~trained, workspace))]
     if trained.any():
         _check_enough(rows, int(trained.sum()))
-        recipe = vary(run.recipe, run.fitted.members[0].changes)
-        features, engine = rows.features(workspace), workspace.engine()
+        recipe = vary(run.recipe, run.fitted.members[0].changes | AS_CHOSEN)
+        featurizer, engine = run.featurizer(workspace.cache), workspace.engine()
         for number, fold in enumerate(folds_of(rows.truth, rows.groups, recipe.seed), 1):
             if (wanted := fold & trained).any():
                 log.info("Fold %d of %d.", number, FOLDS)
                 apart = RowConstraints(rows.groups, valid=fold)
-                fitted = fit_model(features, rows.truth, recipe, engine, rows=apart)
+                part = Problem(rows.data, [rows.data], rows.truth, apart, None, run.encoder, None)
+                fitted, _ = fit_inputs(part, featurizer, recipe, engine, LabelNames(run.label_names))
                 parts.append((wanted, _scores(fitted, rows, wanted, workspace)))
     order = np.argsort(np.concatenate([np.flatnonzero(mask) for mask, _ in parts]))
     return sparse.vstack([scores for _, scores in parts], format="csr")[order]
@@ -155,7 +159,6 @@ def _scores(
     fitted: Fitted, rows: LabelledRows, wanted: np.ndarray, workspace: Workspace
 ) -> sparse.csr_array:
     own = rows.where(wanted)
-    scores = Scores(fitted, own.features(workspace), workspace.engine())
-    outcomes = assess(fitted, scores, own.truth).outcomes
+    outcomes = assess(fitted, own.scores(fitted, workspace), own.truth).outcomes
     assert outcomes is not None
     return outcomes.scores

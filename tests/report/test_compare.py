@@ -2,14 +2,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from labelfleet import UserError, train
-from labelfleet.orchestrator.config.options import with_keywords
+from labelfleet import UserError, compare, train
 from labelfleet.orchestrator.scoring.intervals import difference_interval, jackknife
-from labelfleet.orchestrator.workflows import comparing
 from tests.pipeline.made_up import tagged, write_table
 from tests.report.made_up import measured, scored_tags
 
-compare = with_keywords(comparing.compare)
 KERNEL = {"overrides": {"method": "clusters"}}
 X, Y = tagged(700)
 

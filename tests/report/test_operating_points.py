@@ -49,6 +49,8 @@ def test_a_threshold_gives_the_tags_that_score_at_least_that(tags):
     found = run.evaluate(test, threshold=0.3).operating_point
     assert found["micro_precision"] == precision_score(truth, given, average="micro")
     assert found["micro_recall"] == recall_score(truth, given, average="micro")
+    labels = [{run.labels[label] for label in np.flatnonzero(row)} for row in given]
+    assert list(map(set, run.predict(test, threshold=0.3).labels)) == labels
     assert found["answered"] == given.any(1).mean()
 
 
@@ -88,7 +90,10 @@ def test_unsure_classes_are_left_blank(tmp_path):
         for (a, b), (c, d) in zip(x.tolist(), noisy, strict=True)
     ]
     run = train(rows[:800], tmp_path / "run", targets="size,side", **KERNEL)
-    found = run.evaluate(rows[800:], min_precision=0.85)
+    found = run.evaluate(rows[800:], min_precision=0.85, report=tmp_path / "page.html")
+    assert "(blank)" in (tmp_path / "page.html").read_text()
     assert found.operating_point["micro_precision"] == pytest.approx(0.85, abs=0.04)
     sure = [scores.max(1) >= 0.7 for scores in run.predict_proba(rows[800:])]
     assert run.evaluate(rows[800:], threshold=0.7).operating_point["answered"] == np.mean(sure)
+    table = run.predict(rows[800:], threshold=0.7).to_pandas()
+    assert table[["size", "side"]].notna().to_numpy().T.tolist() == np.array(sure).tolist()

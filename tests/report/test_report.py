@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import confusion_matrix, f1_score
 
-from labelfleet import sweep, train
+from labelfleet import UserError, sweep, train
 from labelfleet.orchestrator.report import mistakes
 from labelfleet.orchestrator.report.charts import BOTTOM, LEFT, RIGHT, TOP, Axis, Chart, Series
 from labelfleet.orchestrator.report.label_figures import label_table
@@ -75,6 +75,22 @@ def test_20000_labels_make_a_small_page_that_filters_sorts_and_turns(tmp_path, b
         "box.value = 'l19999'; box.dispatchEvent(new Event('input'))"
     )
     assert browser.texts("#labels td:first-child") == ["L19999"]
+
+
+def test_evaluate_writes_a_page_and_replaces_only_an_earlier_one(tmp_path, browser):
+    names = [*MARKUP, "a"]
+    run = train(write_tags(tmp_path / "a.jsonl", names, 60), tmp_path / "run", overrides=DENSE)
+    data, page = write_tags(tmp_path / "b.jsonl", names, 200), tmp_path / "run" / "report.html"
+    with pytest.raises(UserError, match="--overwrite"):
+        run.evaluate(data, report=page)
+    run.evaluate(data, report=page, overwrite=True)
+    found = run.evaluate(data, report=page, threshold=0.5)
+    browser.open(page)
+    assert "trained on 60 of the 200 rows" in browser.texts("p")[0]
+    assert browser.texts(".headlines b")[0] == f"{found.metrics['samples_f1']:.3f}"
+    assert set(browser.texts("#confused td.text")) <= set(names)
+    assert "Worst predictions" in browser.texts("main")[0]
+    assert browser.fits_width(360)
 
 
 def test_multi_dimensional_targets_get_confusion_matrices(tmp_path, browser):

@@ -4,14 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from labelfleet import UserError, train
-from labelfleet.orchestrator.config.options import with_keywords
+from labelfleet import UserError, review, train
 from labelfleet.orchestrator.scoring import label_errors
-from labelfleet.orchestrator.workflows import reviewing
 from labelfleet.workers.targets import Targets
 from tests.pipeline.made_up import as_tags, rows_of, tagged, write_rows, write_table
 
-review = with_keywords(reviewing.review)
 # It fits its training rows exactly, so only a model that has not seen a row can doubt it.
 MEMORIZING = {"method": "powerset", "base.kind": "extra_trees", "base.params.n_estimators": 20}
 
