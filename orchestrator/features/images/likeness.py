@@ -36,7 +36,7 @@ def aligned_distance(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     waves = np.zeros((2, len(one), FREQUENCIES, FREQUENCIES), np.float32)
     waves[:, :, DOWN, ACROSS] = np.stack([one[:, WAVES], other[:, WAVES]]) * _AMPLITUDES
     warp = np.zeros((len(one), 2, 2), np.float32)  # for each axis, a shift and a zoom
-    halves, limits = np.float32([0.5, -0.5]), np.float32([LARGEST_SHIFT, LARGEST_ZOOM])
+    halves, limits = np.array([[0.5, -0.5], [LARGEST_SHIFT, LARGEST_ZOOM]], np.float32)
     for last in (False, False, True):
         moves = np.multiply.outer(halves, warp[..., :1] + warp[..., 1:] * _POINTS)
         angles = (0.5 + _POINTS + moves)[..., None] * _ANGLES  # (2, pairs, axis, point, frequency)
