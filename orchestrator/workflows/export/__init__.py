@@ -1,0 +1,1 @@
+"""`export`: a run as one ONNX file. Each module restates a step of prediction as a graph."""
