@@ -14,9 +14,12 @@ from labelfleet.jobs import (
     cv,
     demo,
     evaluate,
+    export,
     finetune,
     inspect,
     predict,
+    review,
+    serve,
     sweep,
     train,
 )
@@ -39,9 +42,12 @@ for command in (
     predict.predict,
     evaluate.evaluate,
     compare.compare,
+    review.review,
     cv.cv,
     sweep.sweep,
     finetune.finetune,
+    serve.serve,
+    export.export,
     cache.cache,
 ):
     app.command()(with_keywords(command, as_flag))

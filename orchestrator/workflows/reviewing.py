@@ -134,7 +134,9 @@ def _unbiased_scores(rows: LabelledRows, workspace: Workspace) -> sparse.csr_arr
                 log.info("Fold %d of %d.", number, FOLDS)
                 apart = RowConstraints(rows.groups, valid=fold)
                 part = Problem(rows.data, [rows.data], rows.truth, apart, None, run.encoder, None)
-                fitted, _ = fit_inputs(part, featurizer, recipe, engine, LabelNames(run.label_names))
+                fitted, _ = fit_inputs(
+                    part, featurizer, recipe, engine, LabelNames(run.label_names)
+                )
                 parts.append((wanted, _scores(fitted, rows, wanted, workspace)))
     order = np.argsort(np.concatenate([np.flatnonzero(mask) for mask, _ in parts]))
     return sparse.vstack([scores for _, scores in parts], format="csr")[order]
