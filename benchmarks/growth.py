@@ -53,7 +53,7 @@ def commands(data: Path, *sweeping: str) -> Timings:
         "inspect": [data],
         "train": [data, "--out", run, *cache],
         "evaluate": [run, data, *cache],
-        "predict": [run, data, "--out", data.parent / "said.csv", *cache],
+        "predict": [run, data, "--out", data.parent / "predictions.csv", *cache],
         "cv": [data, "--folds", "3", *cache],
         "sweep": [data, "--out", data.parent / "sweep", *cache, *sweeping],
     }

@@ -47,12 +47,15 @@ def generate(rows: int, labels: int, width: int) -> tuple[np.ndarray, sparse.csr
     return features, sparse.csr_array((np.ones(len(tags), bool), (owners, tags)), (rows, labels))
 
 
-def write_table(path: Path, rows: int) -> None:
-    features, tags = generate(rows, LABELS, WIDTH)
-    names = pa.array([f"C{label:05}" for label in range(LABELS)]).take(tags.indices)
+def generated_table(rows: int, labels: int = LABELS, width: int = WIDTH) -> pa.Table:
+    features, tags = generate(rows, labels, width)
+    names = pa.array([f"C{label:05}" for label in range(labels)]).take(tags.indices)
     columns = {f"x{index}": column for index, column in enumerate(features.T)}
-    table = pa.table({"labels": pa.ListArray.from_arrays(tags.indptr, names), **columns})
-    parquet.write_table(table, path, compression="none", use_dictionary=False)
+    return pa.table({"labels": pa.ListArray.from_arrays(tags.indptr, names), **columns})
+
+
+def write_table(path: Path, rows: int) -> None:
+    parquet.write_table(generated_table(rows), path, compression="none", use_dictionary=False)
 
 
 def memory_in_use(root: psutil.Process, core_seconds: dict[int, float]) -> int:

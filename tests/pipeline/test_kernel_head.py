@@ -14,7 +14,7 @@ from labelfleet.orchestrator.engines.local import LocalEngine
 from labelfleet.orchestrator.pipeline.splitting import make_split
 from labelfleet.workers.errors import UserError
 from labelfleet.workers.features import Features
-from labelfleet.workers.heads.kernel import KernelHead, calibration, preparation, sums
+from labelfleet.workers.heads.kernel import KernelHead, calibration, preparation, sums, systems
 from labelfleet.workers.heads.kernel.basis import JITTER
 from labelfleet.workers.heads.kernel.space import kernel, landmark_points, with_rows
 from labelfleet.workers.targets import Schema, Targets
@@ -22,6 +22,11 @@ from labelfleet.workers.units import TrainingData
 from tests.pipeline.made_up import as_tags, fit, sharded, tagged
 
 GAMMA, RIDGE = 0.7, 0.2
+
+
+@pytest.fixture
+def plain_weights(monkeypatch):
+    monkeypatch.setattr(systems, "WEIGHT_NOISE", 0)
 
 
 def prepared(x, targets, split, landmarks=8192, images=False):
@@ -58,6 +63,7 @@ def reference(data, shared):
     return values
 
 
+@pytest.mark.usefixtures("plain_weights")
 @pytest.mark.parametrize("kind", ["images", "dense", "sparse", "large groups"])
 def test_held_out_values_are_those_of_models_fitted_without_the_group(kind, monkeypatch):
     x, y = tagged(300, width=40)
@@ -76,6 +82,7 @@ def test_held_out_values_are_those_of_models_fitted_without_the_group(kind, monk
         assert held_out[place] == pytest.approx(without[row], abs=2e-3)
 
 
+@pytest.mark.usefixtures("plain_weights")
 @pytest.mark.parametrize("images", [False, True])
 def test_blank_cells_are_left_out_of_the_fit_and_of_each_fold(images):
     x, y = tagged(200)
@@ -91,6 +98,7 @@ def test_blank_cells_are_left_out_of_the_fit_and_of_each_fold(images):
         assert held_out[split.fold[split.scored] == 1, label] == pytest.approx(without, abs=5e-3)
 
 
+@pytest.mark.usefixtures("plain_weights")
 @pytest.mark.parametrize("images", [False, True])
 def test_validation_rows_never_reach_the_model(images):
     x, y = tagged(300)
@@ -108,7 +116,7 @@ def test_landmarks_come_close_to_the_exact_solution():
     model = fit(x[:1000], as_tags(y[:1000]), {"head.landmarks": 200})
     info, points = model.members[0].shared.info, StandardScaler().fit_transform(x) / 6**0.5
     exact = KernelRidge(info["ridge"], kernel="rbf", gamma=info["gamma"]).fit(
-        points[:1000], y[:1000]
+        points[:1000], y[:1000].astype(float)
     )
     best = roc_auc_score(y[1000:], exact.predict(points[1000:]))
     assert roc_auc_score(y[1000:], model.scores(x[1000:])) > best - 0.005 > 0.9
@@ -231,6 +239,7 @@ def test_held_out_scores_of_landmarks_foretell_those_of_new_rows_under_a_small_r
     assert held_out == pytest.approx(roc_auc_score(y[1400:], model.scores(x[1400:])), abs=0.02)
 
 
+@pytest.mark.usefixtures("plain_weights")
 def test_the_linear_mode_is_ridge_regression_on_rows_of_unit_length():
     x, y = tagged(150, width=60)
     x = sparse.csr_array((x > 1).astype(np.float32))

@@ -10,7 +10,6 @@ from labelfleet.workers.heads.kernel import mixtures
 from labelfleet.workers.heads.kernel.algebra import factorize
 from labelfleet.workers.heads.kernel.selection import choose_settings
 from labelfleet.workers.heads.kernel.space import (
-    Arrays,
     as_matrix,
     as_tensor,
     fit_space,
@@ -31,7 +30,7 @@ WIDE_FROM, SMALL_KERNEL = 1024, 2048
 # Cells of the largest matrices that grow with the rows: coefficients, and rows kept whole.
 MOST_COEFFICIENTS = 2**27
 MOST_KEPT_CELLS = 2**28
-JITTER = 1e-4  # keeps the kernel of nearly equal landmarks positive definite
+JITTER = 1e-3  # keeps the kernel of nearly equal landmarks positive definite
 
 
 @dataclass(frozen=True)
@@ -84,11 +83,15 @@ def fit_basis(
     rows, block = sample_rows(settings, data, seed), stack(pieces)
     features = replace(data.features, shards=[block], sizes=(len(rows),), fetch=None)
     space = fit_space(features, np.arange(len(rows)), seed, device)
+    # Scaled on the CPU, so that a GPU's rounding picks no other neighbours.
+    points = as_matrix(scale(space, block, "cpu"))
+    random = mixtures.secret_random(points[:, image_width(features) :], seed)
+    secret = None if may_store_rows(features) else int(random.integers(2**63))
     if settings.linear:
         # The weights of a word that one row holds would give away that row's labels.
         holders = np.bincount(block.nonzero()[1], minlength=block.shape[1])
         space["linear_columns"] = np.flatnonzero(holders >= mixtures.FEWEST_HOLDERS)
-        return Basis(space, 0.0, settings.ridge or LINEAR_RIDGE, None)
+        return Basis(space, 0.0, settings.ridge or LINEAR_RIDGE, None, secret)
     sample = TrainingData(features, data.targets.take(rows), data.split.take(rows))
     fixed = (settings.gamma, settings.ridge)
     gamma, ridge = choose_settings(sample, space, fixed, settings.landmarks, seed, device)
@@ -98,14 +101,8 @@ def fit_basis(
         space = with_rows(space, block, device)
     else:
         most = min(most, mixtures.most_landmarks(int(data.split.trainable.sum())))
-        space = _with_mixtures(space, features, most, seed, device)
+        landmarks = as_tensor(mixtures.mix_landmarks(points, most, random, device), device)
+        space |= landmark_arrays(as_matrix(whiten(space, landmarks)))
     own = squared_distances(space, landmark_points(space, block.shape[1]), device, as_tensor)
-    return Basis(space, gamma, ridge, factorize(own.mul_(-gamma).exp_(), JITTER).cpu().numpy())
-
-
-def _with_mixtures(space: Arrays, sample: Features, most: int, seed: int, device: str) -> Arrays:
-    # Scaled on the CPU, so that a GPU's rounding picks no other neighbours.
-    points = as_matrix(scale(space, sample.shard(0), "cpu"))
-    random = mixtures.secret_random(points[:, image_width(sample) :], seed)
-    landmarks = mixtures.mix_landmarks(points, most, random, device)
-    return space | landmark_arrays(as_matrix(whiten(space, as_tensor(landmarks, device))))
+    whitener = factorize(own.mul_(-gamma).exp_(), JITTER).cpu().numpy()
+    return Basis(space, gamma, ridge, whitener, secret)

@@ -16,9 +16,11 @@ from labelfleet.workers.units import SCORING_ROWS
 
 # Sparse rows have few cells in common, so it takes more of them to fill a landmark.
 MIXED_ROWS, MIXED_SPARSE_ROWS = 16, 32
+SPARSE_SHARE = 0.2
 FEWEST_ROWS = 40  # for any means
 FEWEST_HOLDERS = 3  # of a cell, a column or a label, for it to be stored
 NOISE = 0.15  # as a share of the root mean square of the mixed cells
+SECOND_SHARE = 0.5  # of a centre's cells
 MEANS_A_ROW = 0.75
 # Past so many means, a smaller share of the rows is nearly as accurate and much quicker.
 MANY_MEANS, FEW_MEANS_A_ROW = 3000, 0.4
@@ -56,34 +58,44 @@ def secret_random(columns: Matrix, seed: int) -> np.random.Generator:
     return np.random.default_rng([seed, *digest])
 
 
+def _cells(matrix: Matrix) -> np.ndarray:
+    """The stored values, to change in place."""
+    return matrix if isinstance(matrix, np.ndarray) else matrix.data
+
+
 def _is_shared(magnitudes: Matrix, squares: Matrix) -> Matrix:
     """From sums over rows: whether more than two of them have a real part in each sum."""
     return magnitudes * magnitudes > (FEWEST_HOLDERS - 0.95) * squares
 
 
 def _noisy_means(points: Matrix, count: int, random: np.random.Generator, device: str) -> Matrix:
-    size = MIXED_SPARSE_ROWS if sparse.issparse(points) else MIXED_ROWS
-    # Rows with few cells repeat each other, so fuller rows are likelier to be a centre.
-    turns = random.exponential(size=points.shape[0]) / ((points != 0).sum(1) + 0.1)
-    members = _nearest(points, np.argsort(turns)[:count], size, device)
+    filled = (points != 0).sum(1)
+    size = MIXED_SPARSE_ROWS if filled.mean() < SPARSE_SHARE * points.shape[1] else MIXED_ROWS
+    # Rows with few cells repeat each other, so fuller rows are likelier to be taken.
+    rows = np.argsort(random.exponential(size=len(filled)) / (filled + 0.1))[:count]
+    # Neighbours of one row would outline that row, so each centre takes its cells from two.
+    first = points[rows]
+    change = points[random.permutation(rows)] - first
+    _cells(change)[:] *= random.random(_cells(change).shape, np.float32) < SECOND_SHARE
+    members = _nearest(points, first + change, size, device)
     weights = np.ones(members.size, np.float32)
     starts = np.arange(count + 1) * size
     mixing = sparse.csr_array((weights, members.ravel(), starts), (count, points.shape[0]))
     squares = mixing @ (points * points)
     shared = _is_shared(mixing @ abs(points), squares)
     noise = squares * shared / size
-    cells = noise if isinstance(noise, np.ndarray) else noise.data
+    cells = _cells(noise)
     cells[:] = NOISE * np.sqrt(cells) * random.standard_normal(cells.shape, np.float32)
     landmarks = (mixing @ points) * shared / size + noise
     return landmarks if isinstance(landmarks, np.ndarray) else landmarks.sorted_indices()
 
 
-def _nearest(points: Matrix, centres: np.ndarray, size: int, device: str) -> np.ndarray:
+def _nearest(points: Matrix, centres: Matrix, size: int, device: str) -> np.ndarray:
     """(centres, size) row numbers. On a grid, they are the same for any number of threads."""
-    points = np.rint(points / GRID).astype(np.float32) * np.float32(GRID)
+    points, centres = (np.rint(one / GRID).astype("f4") * GRID for one in (points, centres))
     rows, found = landmark_arrays(points), []
-    for start in range(0, len(centres), SCORING_ROWS):
-        block = points[centres[start : start + SCORING_ROWS]]
+    for start in range(0, centres.shape[0], SCORING_ROWS):
+        block = centres[start : start + SCORING_ROWS]
         distances = squared_distances(rows, block, device, as_tensor).cpu().numpy()
         found.append(np.sort(np.argpartition(distances, size)[:, :size]))
     return np.concatenate(found)

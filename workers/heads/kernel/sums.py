@@ -25,6 +25,7 @@ class Basis:
     gamma: float
     ridge: float
     whitener: np.ndarray | None  # Cholesky factor of the landmarks' own kernel
+    secret: int | None  # seeds the noise on a table's weights; no finished run holds it
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ def build_system(
         root = torch.linalg.solve_triangular(factor.mT, inputs, upper=True, left=False)
         leave_out = inverse_blocks(root, split.group[rows], complement=True)
     by_output = _total([one.by_output for one in parts])
-    return LandmarkSystem(basis.whitener, factors, by_output, rows, kept, leave_out)
+    return LandmarkSystem(basis.whitener, factors, by_output, rows, kept, leave_out, basis.secret)
 
 
 def _total(arrays: list[np.ndarray]) -> np.ndarray:

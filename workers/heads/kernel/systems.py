@@ -22,6 +22,7 @@ from labelfleet.workers.targets import Targets
 from labelfleet.workers.units import Split, TrainingData
 
 IMPUTATION_STEPS = 200
+WEIGHT_NOISE = 0.1  # as a share of the standard error that the weights would have on random labels
 # Held-out values that differ by less than this share of their size differ only by rounding.
 ROUNDING = 1e-3
 
@@ -102,6 +103,7 @@ class LandmarkSystem:
     kept_rows: np.ndarray  # held out, or with blank cells
     kept: np.ndarray  # (kept rows, landmarks) their whitened kernel
     leave_out: sparse.csr_array | None  # (kept rows, kept rows): the blocks inverse(I - H[g, g])
+    secret: int | None  # as in `Basis`
 
     def solve(self, data: TrainingData, columns: np.ndarray, device: str) -> Solution:
         split, targets = data.split, data.targets.select(columns)
@@ -119,6 +121,9 @@ class LandmarkSystem:
         sums = torch.hstack([sums, sums[:, -1:] - kept.T @ missing])
         weights, values = self._fit(sums, truth, blank, split)
         weights, values = weights[:, : len(outputs)], values[split.scored[self.kept_rows]]
+        counts = targets.take(np.flatnonzero(split.trainable)).counts()
+        if self.secret is not None:
+            weights = weights + self._noise(outputs, counts / split.trainable.sum(), device)
         if self.whitener is not None:
             whitener = tensor(self.whitener, device)
             weights = torch.linalg.solve_triangular(whitener.mT, weights, upper=True)
@@ -128,10 +133,17 @@ class LandmarkSystem:
             held_out = restore_means(held_out, totals, targets, split, together)
         if self.whitener is None:
             # The linear weights of a label that one row has would be a list of that row's words.
-            counts = targets.take(np.flatnonzero(split.trainable)).counts()
             common = tensor(counts >= FEWEST_HOLDERS, device)
             weights, held_out = weights * common, held_out * common
         return Solution(weights, held_out)
+
+    def _noise(self, outputs: np.ndarray, shares: np.ndarray, device: str) -> Tensor:
+        """For the weights. Without it, those of many labels are equations that fix the rows."""
+        factor = tensor(self.factors[-1], device)
+        randoms = (np.random.default_rng([self.secret or 0, output]) for output in outputs)
+        draws = np.stack([random.standard_normal(len(factor), np.float32) for random in randoms])
+        draws *= WEIGHT_NOISE * np.sqrt(shares * (1 - shares))[:, None]
+        return torch.linalg.solve_triangular(factor.mT, tensor(draws, device).T, upper=True)
 
     def _fit(
         self, sums: Tensor, truth: Tensor, blank: np.ndarray, split: Split
