@@ -57,6 +57,8 @@ OVERLAPPING = {"clusters.strategy": "redundant", "clusters.count": 4, "clusters.
 LINEAR = {"head.kind": "linear"}
 ROUTED = {"clusters.routing": True, "clusters.count": 4, "clusters.beam": 2}
 DENSE = {"head.kind": "dense", "head.epochs": 3, "head.hidden": 16}
+FOREST = {"base.kind": "extra_trees", "base.params.n_estimators": 7}
+POWERSET = FOREST | {"method": "powerset"}
 
 
 @pytest.mark.parametrize(
@@ -69,6 +71,13 @@ DENSE = {"head.kind": "dense", "head.epochs": 3, "head.hidden": 16}
         (DENSE | OVERLAPPING | {"merge": "majority"}, False, {"top_k": 2}),
         (DENSE | OVERLAPPING | {"merge": "indicator"}, False, {"threshold": 0.3}),
         (DENSE | OVERLAPPING | {"merge": "average"}, False, {}),
+        ({"method": "boosting"}, False, {}),
+        ({"method": "boosting"}, True, {}),
+        (FOREST | {"method": "binary_relevance"}, False, {}),
+        (FOREST | {"method": "binary_relevance", "base.scale": True}, True, {}),
+        (POWERSET | {"optimize": "exact_match"}, False, {}),
+        (POWERSET | {"base.params.min_samples_leaf": 3}, False, {}),
+        (POWERSET, True, {}),
     ],
 )
 def test_a_table_of_numbers(train, tmp_path, overrides, classes, options):
@@ -76,10 +85,14 @@ def test_a_table_of_numbers(train, tmp_path, overrides, classes, options):
     run = train(frame, overrides, **({"targets": ["y1", "y2"]} if classes else {}))
     session, columns = exported(run, tmp_path, **options), frame[list("abcdef")]
     assert json.loads(session.get_modelmeta().custom_metadata_map["features"]) == list("abcdef")
+    # Shuffled, so that the rows are new to the model.
+    columns = columns.apply(np.random.default_rng(0).permutation)
     assert_agrees(session, columns.to_numpy(), run, columns, 1e-3, **options)
 
 
-@pytest.mark.parametrize("overrides", [{}, {"head.linear": True}, DENSE, LINEAR, LINEAR | ROUTED])
+@pytest.mark.parametrize(
+    "overrides", [{}, {"head.linear": True}, DENSE, LINEAR, LINEAR | ROUTED, POWERSET]
+)
 def test_a_sparse_table(train, tmp_path, overrides):
     x, y = tagged(150, width=60)
     x = np.where(x > 1.3, x, 0)

@@ -10,6 +10,7 @@ from onnx import compose, helper, numpy_helper
 from labelfleet.workers.errors import UserError
 
 OPSET, IR_VERSION = 18, 8  # the first with antialiased resizing
+ML_DOMAIN, ML_OPSET = "ai.onnx.ml", 3  # the last whose trees may have several values in a leaf
 MOST_BYTES = 2**31 - 2**24  # protobuf's limit, with room for the nodes
 
 
@@ -103,7 +104,7 @@ class Graph:
         names, name = [value.name if value else "" for value in values], f"value{len(self.nodes)}"
         outputs = [name, f"{name}.indices"] if kind == "TopK" else [name]
         self.nodes.append(helper.make_node(kind, names, outputs, **attributes))
-        is_test = kind in ("Greater", "GreaterOrEqual", "IsNaN")
+        is_test = kind in ("Equal", "Greater", "GreaterOrEqual", "IsNaN")
         dtype = bool if is_test else np.int64 if kind == "Shape" else None
         return Value(self, name, dtype or next(value.dtype for value in values if value))
 
@@ -119,11 +120,16 @@ class Graph:
         return [Value(self, name, helper.tensor_dtype_to_np_dtype(t)) for name, t in types.items()]
 
     def model(self, outputs: dict[str, Value], shape: Sequence[int | str]) -> onnx.ModelProto:
-        check_size(sum(len(one.raw_data) for one in self.constants))
+        check_size(
+            sum(len(one.raw_data) for one in self.constants)
+            + sum(one.ByteSize() for one in self.nodes)
+        )
         ends = [helper.make_node("Identity", [one.name], [name]) for name, one in outputs.items()]
         described = [_described(name, one.dtype, shape) for name, one in outputs.items()]
         graph = helper.make_graph(self.nodes + ends, "run", self.inputs, described, self.constants)
         opsets = [helper.make_opsetid("", OPSET)]
+        if any(node.domain == ML_DOMAIN for node in self.nodes):
+            opsets.append(helper.make_opsetid(ML_DOMAIN, ML_OPSET))
         return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION)
 
 

@@ -10,6 +10,8 @@ from labelfleet.orchestrator.workflows.export.decisions import by_target, merged
 from labelfleet.orchestrator.workflows.export.graph import Value, check_size, concatenate, sigmoid
 from labelfleet.orchestrator.workflows.export.linear import linear_scores
 from labelfleet.orchestrator.workflows.export.tables import standardized
+from labelfleet.orchestrator.workflows.export.trees import is_trees, tree_scores
+from labelfleet.workers.chains.learners import IMAGE_ROW_LENGTH
 from labelfleet.workers.heads.kernel import KernelHead
 from labelfleet.workers.heads.kernel.space import landmark_points
 from labelfleet.workers.heads.linear.head import LinearHead
@@ -20,7 +22,10 @@ from labelfleet.workers.tables.scaling import LARGEST_DEVIATION
 from labelfleet.workers.targets import Schema
 
 Arrays = Mapping[str, np.ndarray]
-HEADS = (KernelHead, LinearHead, NeuralHead)
+
+
+def can_write(member: Member) -> bool:
+    return isinstance(member.learner, KernelHead | LinearHead | NeuralHead) or is_trees(member)
 
 
 def model_scores(features: Value, fitted: Fitted) -> Value:
@@ -58,7 +63,8 @@ def _unit_scores(features: Value, member: Member, schema: Schema) -> list[Value]
     if isinstance(member.learner, KernelHead):
         embedded = _kernel(scaled(features, shared), shared, member.shared.info["gamma"])
         return [_calibrated(embedded, model.arrays) for model in member.models]
-    assert isinstance(member.learner, NeuralHead)
+    if not isinstance(member.learner, NeuralHead):
+        return tree_scores(_tree_inputs(features, shared), member, schema)
     embedded = _network_inputs(features, shared, member.learner)
     logits = [_network(embedded, model.arrays) for model in member.models]
     if schema.is_tags:
@@ -72,7 +78,8 @@ def _unit_scores(features: Value, member: Member, schema: Schema) -> list[Value]
 def scaled(features: Value, statistics: Arrays) -> Value:
     """As `scaling.scale`."""
     if "centre" not in statistics:
-        return _scaled_table(features, statistics)
+        length, total = (float(statistics.get(key, 1.0)) for key in ("length", "total"))
+        return _scaled_table(features, statistics, length, total)
     values = (features.cast(np.float32) - statistics["centre"]) * statistics["factor"]
     values = values.clip(-LARGEST_DEVIATION, LARGEST_DEVIATION)
     if not len(widths := statistics["parts"]):
@@ -82,14 +89,23 @@ def scaled(features: Value, statistics: Arrays) -> Value:
     return concatenate([values.columns(part).unit() * share**0.5 for part, share in pairs])
 
 
-def _scaled_table(features: Value, statistics: Arrays) -> Value:
-    length, total = (float(statistics.get(key, 1.0)) for key in ("length", "total"))
+def _scaled_table(features: Value, statistics: Arrays, length: float, total: float) -> Value:
     values = (features * statistics["factor"]).clip(-1e15, 1e15).cast(np.float32)
     values = values.unit() * length if length else values
     if len(numbers := statistics.get("numbers", np.zeros(0))):
         own = standardized(features.columns(numbers), NumberScales(*statistics["scales"]))
         values = _replaced(values, len(statistics["factor"]), numbers, own.cast(np.float32))
     return values * total**-0.5
+
+
+def _tree_inputs(features: Value, statistics: Arrays) -> Value:
+    """As `BaseLearner.embed`."""
+    if "factor" not in statistics:
+        return features.cast(np.float32)
+    if "centre" not in statistics:
+        return _scaled_table(features, statistics, length=0, total=1)
+    length = IMAGE_ROW_LENGTH if len(statistics["parts"]) else len(statistics["factor"]) ** 0.5
+    return scaled(features, statistics) * length
 
 
 def _kernel(points: Value, space: Arrays, gamma: float) -> Value:

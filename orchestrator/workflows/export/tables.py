@@ -67,7 +67,7 @@ def example_rows(encoder: TableEncoder, count: int) -> np.ndarray:
             )
         else:
             rows[:, column] += part.scale[0] + part.fill
-    rows[-1, ::3] = np.nan
+    rows[::8, ::3] = np.nan
     return rows.astype(input_type(encoder))
 
 
