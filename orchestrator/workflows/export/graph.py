@@ -120,10 +120,8 @@ class Graph:
         return [Value(self, name, helper.tensor_dtype_to_np_dtype(t)) for name, t in types.items()]
 
     def model(self, outputs: dict[str, Value], shape: Sequence[int | str]) -> onnx.ModelProto:
-        check_size(
-            sum(len(one.raw_data) for one in self.constants)
-            + sum(one.ByteSize() for one in self.nodes)
-        )
+        weights = sum(len(one.raw_data) for one in self.constants)
+        check_size(weights + sum(node.ByteSize() for node in self.nodes))
         ends = [helper.make_node("Identity", [one.name], [name]) for name, one in outputs.items()]
         described = [_described(name, one.dtype, shape) for name, one in outputs.items()]
         graph = helper.make_graph(self.nodes + ends, "run", self.inputs, described, self.constants)
