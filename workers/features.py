@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 Matrix: TypeAlias = np.ndarray | sparse.csr_array
-BlockKind = Literal["image", "columns", "codes", "text"]
+BlockKind = Literal["image", "columns", "codes", "text", "sentences"]
 Parts = tuple[tuple[int, ...], ...]
 
 
@@ -17,7 +17,8 @@ class ColumnBlock(NamedTuple):
     """Neighbouring features of one kind.
 
     `columns` are numbers, dates and categories with few values. `codes` are the one-hot values of
-    one category with many, and `text` is one column's TF-IDF.
+    one category with many, and `text` is one column's TF-IDF. `sentences` come from a pretrained
+    encoder of the text.
     """
 
     kind: BlockKind

@@ -19,9 +19,9 @@ from labelfleet.orchestrator.data.options import DataOptions
 from labelfleet.orchestrator.data.reading import read_dataset
 from labelfleet.orchestrator.features.images.copies import copy_groups
 from labelfleet.orchestrator.features.images.scan import usable_rows
+from labelfleet.orchestrator.features.joining import CONV_WITH_COLUMNS
 from labelfleet.orchestrator.features.tables.encoder import TableEncoder
 from labelfleet.orchestrator.features.tables.encoding import (
-    CONV_WITH_COLUMNS,
     fit_encoder,
     row_digests,
 )

@@ -9,7 +9,7 @@ from scipy import sparse
 from labelfleet.orchestrator.config.recipe import Recipe
 from labelfleet.orchestrator.engines.base import Engine
 from labelfleet.orchestrator.methods.boosting import suits_boosting
-from labelfleet.orchestrator.scoring.cells import MOST_DENSE_TAGS
+from labelfleet.orchestrator.scoring.cells import MOST_DENSE_TAGS, dense
 from labelfleet.workers.features import Features, Matrix
 from labelfleet.workers.targets import Targets
 
@@ -22,7 +22,7 @@ class Source:
 
     def select(self, features: Features, engine: Engine) -> Features:
         """Its own features, cut out where the shards lie."""
-        is_sparse = self.name == "text" or features.is_sparse
+        is_sparse = self.name == "text" or (self.name == "columns" and features.is_sparse)
         count, shared = len(features.sizes), engine.share_features(features)
         calls = ((shared, index, self.columns, is_sparse) for index in range(count))
         shards = list(engine.keep(select_columns, calls, count, gpu=False))
@@ -38,7 +38,10 @@ def find_sources(recipe: Recipe, features: Features, targets: Targets) -> list[S
         return np.concatenate([np.zeros(0, int), *spans])
 
     # The scores of thousands of tags stay sparse only if one head reads the whole table.
-    many = targets.schema.n_outputs > MOST_DENSE_TAGS and not features.parts
+    many = targets.schema.n_outputs > MOST_DENSE_TAGS and not features.kinds & {
+        "image",
+        "sentences",
+    }
     if recipe.method not in ("auto", "clusters") or many or features.kinds <= {"columns", "codes"}:
         return []
     single, table = {"head.blend": False}, columns("columns", "codes", "text")
@@ -46,7 +49,11 @@ def find_sources(recipe: Recipe, features: Features, targets: Targets) -> list[S
     if recipe.method == "auto" and suits_boosting(features.of_columns(table, [], None), targets):
         # The trees read the telling words too, which may matter only beside another column.
         others = Source("columns", table, single | {"method": "boosting"})
-    sources = [Source("photos", columns("image"), {}), Source("text", columns("text"), single)]
+    sources = [
+        Source("photos", columns("image"), {}),
+        Source("text", columns("text"), single),
+        Source("sentence vectors", columns("sentences"), single | {"method": "clusters"}),
+    ]
     found = [source for source in (*sources, others) if len(source.columns)]
     return found if len(found) > 1 else []
 
@@ -55,4 +62,6 @@ def select_columns(
     features: Features, shard: int, columns: np.ndarray, is_sparse: bool, *, device: str
 ) -> Matrix:
     own = features.shard(shard)[:, columns[0] : columns[-1] + 1]
-    return sparse.csr_array(own.astype(np.float32)) if is_sparse else np.ascontiguousarray(own)
+    if is_sparse:
+        return sparse.csr_array(own.astype(np.float32))
+    return np.ascontiguousarray(dense(own))

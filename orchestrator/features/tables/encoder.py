@@ -49,6 +49,7 @@ class TableEncoder:
     is_sparse: bool
     dtype: str = "float32"
     beside_images: bool = False  # its outputs follow the features of each row's image
+    text_encoder: str = ""  # the digest of the sentence encoder whose vectors follow its outputs
 
     @classmethod
     def fit(cls, table: pa.Table | sparse.csr_array, beside_images: bool = False) -> "TableEncoder":
@@ -75,9 +76,12 @@ class TableEncoder:
             return self.width + len(self.gaps)
         return sum(part.width for part in self.parts)
 
-    def column_blocks(self, start: int = 0) -> tuple[ColumnBlock, ...]:
-        """As they lie in a matrix that has `start` other features first."""
-        blocks: list[ColumnBlock] = []
+    @property
+    def text_columns(self) -> list[str]:
+        return [part.name for part in self.parts if isinstance(part, Text)]
+
+    def column_blocks(self) -> tuple[ColumnBlock, ...]:
+        blocks, start = list[ColumnBlock](), 0
         for part in self.parts:
             joins = bool(blocks) and part.block == blocks[-1].kind == "columns"
             first = blocks.pop().start if joins else start

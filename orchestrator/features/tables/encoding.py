@@ -1,6 +1,5 @@
 """Running a table's encoder: here for a table in memory, and in tasks for one on disk."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,14 +15,10 @@ from labelfleet.orchestrator.features.tables.hashing import matrix_digests as ma
 from labelfleet.orchestrator.features.tables.hashing import table_digests
 from labelfleet.orchestrator.features.workspace import Workspace
 from labelfleet.orchestrator.storage.fingerprint import fingerprint
-from labelfleet.workers.errors import UserError
-from labelfleet.workers.features import ColumnBlock, Features, Matrix, stack
+from labelfleet.workers.features import Features, Matrix, stack
 
 # The encoder of a table on disk learns from a sample of so many cells, or of so many rows.
 SAMPLE_CELLS, FEWEST_SAMPLE_ROWS = 2**23, 5000
-CONV_WITH_COLUMNS = (
-    "head.kind=conv reads only images. Leave out --features, or choose another head."
-)
 
 
 def fit_encoder(table: Table, workspace: Workspace, beside_images: bool = False) -> TableEncoder:
@@ -51,25 +46,6 @@ def encode(encoder: TableEncoder, tables: Sequence[Table], engine: Engine) -> Fe
             sizes.append(table.shape[0])
     shape, name = (encoder.n_outputs,), tables_name(encoder, tables)
     return Features(shards, tuple(sizes), shape, engine.fetch, (), encoder.is_sparse, name, blocks)
-
-
-def encode_beside(
-    images: Features, encoder: TableEncoder, tables: Sequence[Table], engine: Engine
-) -> Features:
-    """Each row's image features, and then its columns."""
-    if len(images.row_shape) > 1:
-        raise UserError(CONV_WITH_COLUMNS)
-    columns = engine.share_features(encode(encoder, tables, engine))
-    spans = itertools.pairwise(images.starts)
-    calls = ((images, columns, np.arange(*span)) for span in spans)
-    shards = list(engine.keep(join_rows, calls, len(images.sizes), gpu=False))
-    width = images.row_shape[0]
-    blocks = (ColumnBlock("image", 0, width), *encoder.column_blocks(width))
-    shape, name = (
-        (width + encoder.n_outputs,),
-        fingerprint(images.name, tables_name(encoder, tables)),
-    )
-    return Features(shards, images.sizes, shape, engine.fetch, images.parts, False, name, blocks)
 
 
 def tables_name(encoder: TableEncoder, tables: Sequence[Table]) -> str:
@@ -107,12 +83,6 @@ def fit_to_sample(sample: ParquetTable, beside_images: bool, *, device: str) -> 
 
 def encode_part(encoder: TableEncoder, part: ParquetTable, *, device: str) -> Matrix:
     return encoder.transform(part.read())
-
-
-def join_rows(images: Features, columns: Features, rows: np.ndarray, *, device: str) -> np.ndarray:
-    table, most = columns.take(rows), np.finfo(np.float16).max
-    dense = table if isinstance(table, np.ndarray) else table.toarray()
-    return np.hstack([images.take(rows), dense.clip(-most, most)], dtype=np.float16)
 
 
 def digest_part(encoder: TableEncoder, part: ParquetTable, *, device: str) -> np.ndarray:
