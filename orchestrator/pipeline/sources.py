@@ -37,7 +37,7 @@ def find_sources(recipe: Recipe, features: Features, targets: Targets) -> list[S
         spans = [np.arange(*ends) for kind, *ends in features.column_blocks if kind in kinds]
         return np.concatenate([np.zeros(0, int), *spans])
 
-    # The scores of thousands of tags stay sparse only if one head reads the whole table.
+    # The scores of thousands of tags stay sparse only if one head reads the table.
     many = targets.schema.n_outputs > MOST_DENSE_TAGS and not features.kinds & {
         "image",
         "sentences",
