@@ -135,7 +135,7 @@ def photos() -> None:
         ("five irrelevant columns", known, list(columns)[1:]),
         ("a tag from the price", known.assign(labels=dear), ["price"]),
     ]:
-        run = trained(frame, features=features, thumbnails=False)
+        run = trained(frame, images=FOLDER / "corel5k", features=features, thumbnails=False)
         found = run.predict(new, engine="local").labels
         cells = [[[name in own for name in names] for own in one] for one in (truths[1], found)]
         right = np.mean([("dear" in own) for own in found] == (new.price > 40))

@@ -15,9 +15,10 @@ from labelfleet.workers.features import Matrix
 from labelfleet.workers.targets import Schema, Targets
 
 SMALLEST = 1e-6  # of a probability
-# Inverse variances: of the common weights about 1, and of a label's about the common ones.
-COMMON_PENALTY, OWN_PENALTY = 4.0, 16.0
-BLOCK_CELLS = 2**20
+COMMON_PENALTY = 4.0  # the inverse variance of the common weights about 1
+# That of a label's weights about the common ones is estimated, within these bounds.
+OWN_PENALTIES, EM_STEPS = (0.5, 64.0), 4
+BLOCK_CELLS = 2**19
 NEWTON_STEPS = 12
 
 
@@ -37,11 +38,16 @@ def fit_stack(scores: Sequence[Matrix], targets: Targets, prior: np.ndarray) -> 
     learned = np.flatnonzero(prior > 0)
     sample = problem(learned[:: max(1, -(-len(learned) // step))])
     pooled = [part.reshape(1, -1, *part.shape[2:]) for part in sample]
-    [common] = _regress(np.append(np.ones(len(scores)), 0), COMMON_PENALTY, *pooled)
+    ones = np.ones(len(scores) + 1)
+    [common], _ = _regress(np.append(ones[1:], 0), COMMON_PENALTY * ones, *pooled)
+    penalties = 16 * ones
+    for _ in range(EM_STEPS if len(learned) else 0):
+        own, variances = _regress(common, penalties, *sample)
+        penalties = np.clip(1 / np.mean((own - common) ** 2 + variances, axis=0), *OWN_PENALTIES)
     weights = np.tile(common, (len(prior), 1))
     for start in range(0, len(learned), step):
         outputs = learned[start : start + step]
-        weights[outputs] = _regress(common, OWN_PENALTY, *problem(outputs))
+        weights[outputs] = _regress(common, penalties, *problem(outputs))[0]
     weights[:, :-1] = weights[:, :-1].clip(0)
     weights[:, -1] += offset * (1 - weights[:, :-1].sum(1))
     weights[prior == 0, -1] = -np.inf
@@ -60,22 +66,23 @@ def _logits(proba: np.ndarray) -> np.ndarray:
 
 def _regress(
     centre: np.ndarray,
-    penalty: float,
+    penalty: np.ndarray,
     design: np.ndarray,
     offsets: np.ndarray,
     truth: np.ndarray,
     known: np.ndarray,
-) -> np.ndarray:
-    """(problems, k) logistic regressions on (problems, rows, k), with weights near `centre`."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """Logistic regressions on (problems, rows, k): weights near `centre`, and their variances."""
     weights, transposed = np.tile(centre, (len(design), 1)), design.swapaxes(1, 2)
     for _ in range(NEWTON_STEPS):
         proba = special.expit((design @ weights[..., None])[..., 0] + offsets)
         gradient = transposed @ ((proba - truth) * known)[..., None]
-        gradient += penalty * (weights - centre)[..., None]
+        gradient += (penalty * (weights - centre))[..., None]
         hessian = transposed * (proba * (1 - proba) * known)[:, None] @ design
-        step = np.linalg.solve(hessian + penalty * np.eye(len(centre)), gradient)[..., 0]
+        covariance = np.linalg.inv(hessian + np.diag(penalty))
+        step = (covariance @ gradient)[..., 0]
         # Full steps overshoot where a model is sure and wrong.
         weights -= step / np.maximum(1, 3 * abs(step).max(1, keepdims=True))
         if abs(step).max() < 1e-2:
             break
-    return weights
+    return weights, covariance.diagonal(axis1=1, axis2=2)
