@@ -2,10 +2,11 @@
 
 from labelfleet.orchestrator.config import chains
 from labelfleet.orchestrator.config.limits import check_ranges
-from labelfleet.orchestrator.config.recipe import Recipe
+from labelfleet.orchestrator.config.recipe import ImageFeatures, Recipe
 from labelfleet.workers.errors import Option, UserError
 
 CLUSTER_KEYS = ("clusters", "head", "merge", "pooling")
+IMAGE_KEYS = tuple(f"features.{key}" for key in ImageFeatures.model_fields if key != "text_encoder")
 LINEAR_KEYS = ("head.cost", "clusters.routing", "clusters.beam")
 _NEURAL_KEYS = ("loss", "hidden", "dropout", "epochs", "patience", "batch_size", "learning_rate")
 
@@ -75,7 +76,7 @@ def check_keys_for_data(recipe: Recipe, *, has_images: bool, is_tags: bool) -> N
             raise UserError(
                 "head.kind=conv needs images, and this is a table; set head.kind=dense."
             )
-        if key := _given_under(recipe, "features"):
+        if key := min(recipe.given.intersection(IMAGE_KEYS), default=None):
             raise UserError(f"{key} has no effect on a table, only on images; leave it out.")
     if not is_tags:
         for section in ("labels", "threshold", "head.loss", "clusters.routing", "clusters.beam"):

@@ -28,7 +28,7 @@ Metric = Literal[
     "sub_exact_match",
 ]
 Method = Literal[
-    "auto", "clusters", "binary_relevance", "powerset", "super_classes", "chain", "ecc"
+    "auto", "clusters", "boosting", "binary_relevance", "powerset", "super_classes", "chain", "ecc"
 ]
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -42,6 +42,7 @@ class ImageFeatures(Section):
     precision: Literal["auto", "float32", "bfloat16", "float16", "int8"] = "auto"
     select: bool = False  # keep only those of several backbones that validation favours
     names: bool = True  # use the labels' names, where a backbone has a text tower
+    text_encoder: str | None = None  # a sentence encoder in ONNX form, for columns of text
 
     @field_validator("backbone", mode="before")
     @classmethod

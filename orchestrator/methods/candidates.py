@@ -8,6 +8,7 @@ import numpy as np
 from labelfleet.orchestrator.config.effect import asked_heads
 from labelfleet.orchestrator.config.loading import vary
 from labelfleet.orchestrator.config.recipe import Recipe
+from labelfleet.orchestrator.methods.boosting import suits_boosting
 from labelfleet.orchestrator.methods.plan import OUT_OF_FOLD_ROWS
 from labelfleet.orchestrator.scoring.cells import MOST_DENSE_TAGS
 from labelfleet.workers.chains.learners import number_rows
@@ -18,6 +19,7 @@ from labelfleet.workers.targets import UNKNOWN, Targets
 # and the cost of a tree beside an extra tree's.
 FORESTS = {"extra_trees": (130, 1.0), "random_forest": (100, 3.5)}
 FEWEST_TREES = 50
+FOREST_BINS = 255  # on the values themselves, thresholds would give rows away
 BUDGET_SECONDS = 6.0  # of one core, for all fits of one kind; 1 ms a row comes on top
 MODE_EFFORT = 3  # the likeliest of many combinations takes more trees to settle than a marginal
 MOST_LEAVES = 4e6  # bounds the size of a run
@@ -34,6 +36,11 @@ WIDE_FROM, FAST_WIDE_FROM, QUICK_KERNEL_ROWS = 8192, 1024, 4096
 
 Changes = dict[str, Any]
 LINEAR: Changes = {"method": "clusters", "head.kind": "linear"}
+BOOSTING: Changes = {"method": "boosting"}
+# From so many rows on, boosted trees stand in for forests, and the kernel head must first beat
+# them in a quick form.
+BOOSTING_FIRST_ROWS = 4096
+QUICK: Changes = {"head.landmarks": 1024}
 
 
 def heads(recipe: Recipe, targets: Targets, width: int, is_sparse: bool) -> list[Changes]:
@@ -62,10 +69,11 @@ def likeliest(recipe: Recipe, targets: Targets, width: int = 0, is_sparse: bool 
 
 
 def candidates(recipe: Recipe, features: Features, targets: Targets) -> list[Changes]:
-    """The changes to `recipe` to try: its heads and, on a table, forests if they are affordable."""
+    """The changes to `recipe` to try: its heads and, on a table, trees if they are affordable."""
     own = heads(recipe, targets, features.row_shape[0], features.is_sparse)
     is_table = not features.parts and len(features.row_shape) == 1
-    if recipe.method != "auto" or not is_table or own == [LINEAR]:
+    boosted = [BOOSTING] if is_table and suits_boosting(features, targets) else []
+    if recipe.method != "auto" or not is_table or (own == [LINEAR] and not boosted):
         return own
     schema, kernel = targets.schema, [{"method": "clusters"} | changes for changes in own]
     whole_rows = recipe.metric(schema.is_tags) == "exact_match"
@@ -80,9 +88,18 @@ def candidates(recipe: Recipe, features: Features, targets: Targets) -> list[Cha
         # The likeliest combination is the best guess at a whole row. Where combinations repeat,
         # thresholds on single tags beat it only by luck.
         return [*joint.values(), *([] if repeats and schema.is_tags else kernel)]
+    if boosted and len(targets) >= BOOSTING_FIRST_ROWS:
+        return [BOOSTING, *(one | QUICK for one in kernel if one != LINEAR), *kernel]
+    if boosted and "codes" in features.kinds:  # forests make little of thousands of rare values
+        return [*kernel, BOOSTING]
     alone = _forests("binary_relevance", features, len(schema.names), schema.widths.mean(), 1)
     # One forest a target suits a few multi-class targets; for tags one forest in all is quicker.
-    return [*kernel, *(alone | joint if schema.is_tags else joint | alone).values()]
+    return [*kernel, *boosted, *(alone | joint if schema.is_tags else joint | alone).values()]
+
+
+def lost_when_quick(changes: Changes, options: list[Changes], best: Changes) -> bool:
+    """Whether a candidate has a quick form among `options`, which is not the `best` so far."""
+    return changes | QUICK in options and changes | QUICK not in (changes, best)
 
 
 def _forests(
@@ -101,5 +118,10 @@ def _forests(
         if trees >= FEWEST_TREES:
             leaf = math.ceil(trees * models * rows / MOST_LEAVES)
             params = {"base.params.n_estimators": trees, "base.params.min_samples_leaf": leaf}
-            forests[kind] = {"method": method, "base.kind": kind, **params}
+            forests[kind] = {
+                "method": method,
+                "base.kind": kind,
+                "base.bins": FOREST_BINS,
+                **params,
+            }
     return forests

@@ -2,6 +2,7 @@
 
 from labelfleet.orchestrator.config.recipe import Recipe
 from labelfleet.orchestrator.methods import dependent
+from labelfleet.orchestrator.methods.boosting import Boosting
 from labelfleet.orchestrator.methods.clusters import NeuralClusters
 from labelfleet.orchestrator.methods.kernel import KernelClusters
 from labelfleet.orchestrator.methods.linear import LinearClusters
@@ -13,6 +14,7 @@ METHODS: dict[str, type[Method]] = {
     "linear": LinearClusters,
     "dense": NeuralClusters,
     "conv": NeuralClusters,
+    "boosting": Boosting,
     "binary_relevance": dependent.BinaryRelevance,
     "powerset": dependent.Powerset,
     "super_classes": dependent.SuperClasses,

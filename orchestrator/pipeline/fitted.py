@@ -9,6 +9,7 @@ import numpy as np
 from labelfleet.orchestrator.methods.merging import merge_scores
 from labelfleet.orchestrator.methods.plan import Merge
 from labelfleet.orchestrator.pipeline.occurring import mostly_absent, of_all_labels
+from labelfleet.orchestrator.pipeline.stacking import stacked_scores
 from labelfleet.orchestrator.scoring.cells import dense
 from labelfleet.orchestrator.scoring.classes import class_normalize
 from labelfleet.orchestrator.scoring.decisions import Rule
@@ -24,7 +25,7 @@ USED_FEATURES = "used_features"
 
 @dataclass(frozen=True)
 class Member:
-    """One method, fitted. A model has two only when they are blended."""
+    """One method, fitted. A model has several when they are blended or stacked."""
 
     changes: dict[str, Any]  # to the run's recipe
     learner: Learner
@@ -36,6 +37,7 @@ class Member:
     files: list[str]  # the names of the shared model and of each unit's, if they are stored
     weight: float = 1.0
     folds: list[list[Model]] = field(default_factory=list)  # a joint learner's, until calibrated
+    source: int = 0  # its row of the stack
 
     @cached_property
     def learned(self) -> np.ndarray:
@@ -55,6 +57,7 @@ class Member:
     def scores(self, block: Matrix, schema: Schema, device: str) -> Matrix:
         if USED_FEATURES in self.shared.arrays:
             block = block[:, self.shared.arrays[USED_FEATURES]]
+            block = block.astype(np.float32) if block.dtype == np.float16 else block
         if isinstance(self.learner, JointLearner):
             scores = self.learner.score_jointly(self.shared, self.models, block)
         else:
@@ -88,6 +91,7 @@ class Fitted:
     held_out: HeldOut | None = None  # not kept in a run folder
     tried: list[dict[str, Any]] = field(default_factory=list)  # candidates, with their figures
     names: NameScorer | None = None
+    stack: np.ndarray | None = None  # joins the scores of several sources; see `stacking`
 
     @property
     def cells_a_row(self) -> int:
@@ -97,8 +101,14 @@ class Fitted:
 
     def scores(self, block: Matrix, device: str = "cpu") -> Matrix:
         """(rows, outputs) float32 probabilities; sparse as `scoring.cells` describes."""
-        parts = [one.weight * one.scores(block, self.schema, device) for one in self.members]
-        scores = sum(parts[1:], parts[0])
+        sources: dict[int, Matrix] = {}
+        for member in self.members:
+            own = member.weight * member.scores(block, self.schema, device)
+            earlier = sources.get(member.source)
+            sources[member.source] = own if earlier is None else earlier + own
+        scores = sources[0]
+        if self.stack is not None:
+            scores = stacked_scores(list(sources.values()), self.stack, self.schema)
         if self.names is None:
             return scores
         images = unit_rows(dense(block), self.names.start, len(self.names.vectors))

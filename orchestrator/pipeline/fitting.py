@@ -1,7 +1,7 @@
 """The one pipeline: split, plan, dispatch, merge, choose, and tune the decisions."""
 
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,17 +10,28 @@ from labelfleet.orchestrator.config.effect import unused_keys
 from labelfleet.orchestrator.config.loading import vary
 from labelfleet.orchestrator.config.recipe import Recipe
 from labelfleet.orchestrator.engines.base import Engine
-from labelfleet.orchestrator.methods.candidates import LINEAR, candidates, likeliest
+from labelfleet.orchestrator.methods.candidates import (
+    LINEAR,
+    candidates,
+    likeliest,
+    lost_when_quick,
+)
 from labelfleet.orchestrator.methods.table import method_of
 from labelfleet.orchestrator.pipeline.dispatch import Store
-from labelfleet.orchestrator.pipeline.fitted import Fitted, HeldOut, Member
-from labelfleet.orchestrator.pipeline.members import MemberFitter
+from labelfleet.orchestrator.pipeline.fitted import (
+    Fitted,
+    HeldOut,
+    Member,
+)
+from labelfleet.orchestrator.pipeline.members import MemberFitter, reading
 from labelfleet.orchestrator.pipeline.occurring import (
     occurring_features,
     occurring_labels,
 )
 from labelfleet.orchestrator.pipeline.problem import Problem
+from labelfleet.orchestrator.pipeline.sources import Source, find_sources
 from labelfleet.orchestrator.pipeline.splitting import FEWEST_GROUPS, RowConstraints, make_split
+from labelfleet.orchestrator.pipeline.stacking import fit_stack, stacked_scores
 from labelfleet.orchestrator.scoring.counts import DECISION_METRICS, Counts
 from labelfleet.orchestrator.scoring.decisions import Rule, tune_rule
 from labelfleet.orchestrator.scoring.metrics import evaluate
@@ -58,6 +69,39 @@ def fit_model(
 ) -> Fitted:
     """Train `recipe`. `rows` is the split to use, or what a split must respect."""
     rows = rows or RowConstraints(np.arange(len(targets)))
+    if sources := find_sources(recipe, features, targets):
+        chosen = _stack_sources(sources, features, targets, recipe, engine, rows, store)
+    else:
+        chosen = _choose_members(features, targets, recipe, engine, rows, store, estimator)
+    split, scores, tuning = chosen.split, chosen.scores, chosen.tuning
+    validate = isinstance(rows, Split) or rows.validate
+    rule = tuning.rule(scores) if validate else Rule(recipe.threshold or 0.5)
+    held_out = HeldOut(np.flatnonzero(split.scored), scores, split.reported[split.scored])
+    kept = held_out if split.reported.any() else None
+    fitted = Fitted(targets.schema, chosen.members, rule, tuning.counts, tuning.rows, kept)
+    return replace(fitted, tried=chosen.tried, stack=chosen.stack)
+
+
+@dataclass(frozen=True)
+class _Chosen:
+    members: list[Member]
+    scores: Matrix  # of the split's scored rows
+    split: Split
+    tuning: "Tuning"
+    tried: list[dict[str, Any]]
+    stack: np.ndarray | None = None
+
+
+def _choose_members(
+    features: Features,
+    targets: Targets,
+    recipe: Recipe,
+    engine: Engine,
+    rows: RowConstraints | Split,
+    store: Store | None,
+    estimator: Any = None,
+) -> _Chosen:
+    """The best of the recipe's candidates, with a dense head if blending gains."""
     used = occurring_features(recipe, features)
     labels = occurring_labels(recipe, targets, _trainable(rows))
     features = features if used is None else features.select(used)
@@ -66,7 +110,6 @@ def fit_model(
     # The linear head, as a challenger, takes whatever folds the others want.
     recipes = [vary(recipe, one) for one in options if one != LINEAR or one is options[0]]
     split = rows if isinstance(rows, Split) else choose_split(recipes, learned, rows)
-    validate = isinstance(rows, Split) or rows.validate
     fitter = MemberFitter(recipe, features, learned, split, engine, estimator, store)
 
     def fit(changes: dict[str, Any]) -> tuple[Member, Matrix]:
@@ -80,6 +123,8 @@ def fit_model(
         places = np.arange(len(learned.schema.names)) if labels is None else labels
         for changes in options[1:]:
             if changes == LINEAR and not fitter.promises_more(changes, scores, places):
+                continue
+            if lost_when_quick(changes, options, member.changes):
                 continue
             other, other_scores = fit(changes)
             value = tuning.measure(other_scores)
@@ -99,10 +144,33 @@ def fit_model(
         if weight:
             members = [replace(member, weight=1 - weight), replace(neural, weight=weight)]
             scores = (1 - weight) * scores + weight * neural_scores
-    rule = tuning.rule(scores) if validate else Rule(recipe.threshold or 0.5)
-    held_out = HeldOut(np.flatnonzero(split.scored), scores, split.reported[split.scored])
-    kept = held_out if split.reported.any() else None
-    return Fitted(targets.schema, members, rule, tuning.counts, tuning.rows, kept, tried)
+    return _Chosen(members, scores, split, tuning, tried)
+
+
+def _stack_sources(
+    sources: list[Source],
+    features: Features,
+    targets: Targets,
+    recipe: Recipe,
+    engine: Engine,
+    rows: RowConstraints | Split,
+    store: Store | None,
+) -> _Chosen:
+    """A model for each source, on the first one's split. The tuning rows weigh their scores."""
+    members, scores = list[Member](), list[Matrix]()
+    for number, source in enumerate(sources):
+        log.info("Learning from the %s.", source.name)
+        own, varied = source.select(features, engine), vary(recipe, source.changes)
+        chosen = _choose_members(own, targets, varied, engine, rows, store)
+        rows, tuning = chosen.split, chosen.tuning
+        scores.append(chosen.scores)
+        for member in chosen.members:
+            changed = replace(member, changes=source.changes | member.changes, source=number)
+            members.append(reading(source.columns, changed, store))
+    prior = tuning.counts / tuning.rows
+    stack = fit_stack([one[tuning.mask] for one in scores], tuning.targets, prior)
+    stacked = stacked_scores(scores, stack, targets.schema)
+    return replace(chosen, members=members, scores=stacked, tried=[], stack=stack)
 
 
 def _trainable(rows: RowConstraints | Split) -> np.ndarray:

@@ -62,7 +62,7 @@ class MemberFitter:
             return member, scores
         call = (plan.learner, member.shared, member.folds, self.handle)
         [(_, (shared, scores))] = engine.map(calibrate_units, [call], 1, False)
-        return self._with_shared(replace(member, folds=[]), shared), scores
+        return _with_shared(replace(member, folds=[]), shared, self.store), scores
 
     def promises_more(self, changes: dict[str, Any], rival: Matrix, labels: np.ndarray) -> bool:
         """Whether `changes` beat the held-out scores `rival` on a sample of the tags.
@@ -94,17 +94,24 @@ class MemberFitter:
     ) -> tuple[Member, Matrix]:
         """For all features and all of `schema`, after a fit to `used` features and `labels`."""
         if used is not None:
-            arrays = member.shared.arrays | {USED_FEATURES: used}
-            member = self._with_shared(member, replace(member.shared, arrays=arrays))
+            member = reading(used, member, self.store)
         if labels is None:
             return member, scores
         columns = [labels[own] for own in member.columns]
         return replace(member, columns=columns), of_all_labels(scores, labels, schema)
 
-    def _with_shared(self, member: Member, shared: Model) -> Member:
-        if not self.store:
-            return replace(member, shared=shared)
-        # Under a new name, since a run that resumes needs the earlier model as it was.
-        name = fingerprint(member.files[0], shared)
-        self.store.save_model(name, shared)
-        return replace(member, shared=shared, files=[name, *member.files[1:]])
+
+def reading(columns: np.ndarray, member: Member, store: Store | None) -> Member:
+    """`member`, which was fitted to `columns` of the features, for all of them."""
+    used = columns[member.shared.arrays.get(USED_FEATURES, slice(None))]
+    arrays = member.shared.arrays | {USED_FEATURES: used}
+    return _with_shared(member, replace(member.shared, arrays=arrays), store)
+
+
+def _with_shared(member: Member, shared: Model, store: Store | None) -> Member:
+    if not store:
+        return replace(member, shared=shared)
+    # Under a new name, since a run that resumes needs the earlier model as it was.
+    name = fingerprint(member.files[0], shared)
+    store.save_model(name, shared)
+    return replace(member, shared=shared, files=[name, *member.files[1:]])

@@ -114,6 +114,9 @@ def read_problem(
         usable.append(kept)
         skipped += [file.ids[row] for row in np.setdiff1d(np.arange(len(file)), rows)]
     problem = assemble(usable, workspace)
+    has_text = problem.encoder is not None and problem.encoder.text_columns
+    if recipe.features.text_encoder and "features.text_encoder" in recipe.given and not has_text:
+        raise UserError("features.text_encoder has no effect without a text column; leave it out.")
     constraints = replace(problem.rows, seen_by_backbone=rows_seen_by_backbone(problem, recipe))
     pa.default_memory_pool().release_unused()
     return replace(problem, data=data, skipped=skipped, rows=constraints)

@@ -1,15 +1,16 @@
 """Joining several models' scores, with weights for each label that held-out rows choose.
 
 A stacked logit is the label's prior, plus each model's weighted departure from it, plus a bias. A
-model that knows nothing of a label stays at the prior, and so changes nothing.
+model that knows nothing of a label stays at the prior, and so changes nothing. Where models score
+only some cells of each row, the stack scores those cells alone.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import special
+from scipy import sparse, special
 
-from labelfleet.orchestrator.scoring.cells import dense
+from labelfleet.orchestrator.scoring.cells import at, dense, row_numbers
 from labelfleet.orchestrator.scoring.classes import class_normalize
 from labelfleet.workers.features import Matrix
 from labelfleet.workers.targets import Schema, Targets
@@ -26,10 +27,14 @@ def fit_stack(scores: Sequence[Matrix], targets: Targets, prior: np.ndarray) -> 
     """(models + 1, outputs) each model's weights, and then the bias."""
     schema, offset = targets.schema, special.logit(prior.clip(SMALLEST, 1 - SMALLEST))
 
+    cells = _scored_cells(scores)
+
     def problem(outputs: np.ndarray) -> list[np.ndarray]:
         inputs = [_logits(dense(one[:, outputs])) - offset[outputs] for one in scores]
         design = np.stack([*inputs, np.ones_like(inputs[0])], axis=-1)
         known = ~targets.unknown[:, schema.owners[outputs]].toarray()
+        if cells is not None:
+            known &= cells[:, outputs].toarray()
         offsets = np.broadcast_to(offset[outputs], known.shape)
         parts = (design, offsets, targets.positives[:, outputs].toarray(), known)
         return [part.swapaxes(0, 1) for part in parts]
@@ -54,10 +59,21 @@ def fit_stack(scores: Sequence[Matrix], targets: Targets, prior: np.ndarray) -> 
     return np.ascontiguousarray(weights.T, np.float32)
 
 
-def stacked_scores(scores: Sequence[Matrix], stack: np.ndarray, schema: Schema) -> np.ndarray:
+def stacked_scores(scores: Sequence[Matrix], stack: np.ndarray, schema: Schema) -> Matrix:
+    if (cells := _scored_cells(scores)) is not None:
+        rows, outputs = row_numbers(cells), cells.indices
+        inputs = np.array([_logits(at(one, rows, outputs)) for one in scores])
+        proba = special.expit((stack[:-1, outputs] * inputs).sum(0) + stack[-1, outputs])
+        return sparse.csr_array((proba.astype(np.float32), outputs, cells.indptr), cells.shape)
     terms = (own * _logits(dense(one)) for own, one in zip(stack, scores, strict=False))
     proba = special.expit(sum(terms, stack[-1])).astype(np.float32)
     return proba if schema.is_tags else class_normalize(proba, schema)
+
+
+def _scored_cells(scores: Sequence[Matrix]) -> sparse.csr_array | None:
+    """The cells that any of the sparse blocks holds; None if all are dense."""
+    held = [one != 0 for one in scores if sparse.issparse(one)]
+    return sum(held[1:], held[0]).sorted_indices() if held else None
 
 
 def _logits(proba: np.ndarray) -> np.ndarray:

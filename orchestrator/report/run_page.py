@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from labelfleet.orchestrator.config.loading import to_yaml, vary
+from labelfleet.orchestrator.config.loading import vary
 from labelfleet.orchestrator.methods.table import method_of
 from labelfleet.orchestrator.pipeline.problem import Problem
 from labelfleet.orchestrator.report import training_charts
@@ -44,7 +44,7 @@ def render_run(
         summary=run.summary,
         headlines=headline_metrics(run),
         tried=[(_describe(run, one["changes"]), one) for one in fitted.tried],
-        recipe=to_yaml(run.recipe, [] if run.backbones else ["features"]),
+        recipe=run.recipe_yaml(),
         **shown,
     )
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from labelfleet.orchestrator import storage
-from labelfleet.orchestrator.config.loading import to_yaml, vary
+from labelfleet.orchestrator.config.loading import vary
 from labelfleet.orchestrator.config.recipe import Recipe
 from labelfleet.orchestrator.features.tables.encoder import TableEncoder
 from labelfleet.orchestrator.methods.table import method_of
@@ -25,6 +25,7 @@ from labelfleet.orchestrator.storage.third_party import library_versions
 from labelfleet.workers.errors import UserError
 from labelfleet.workers.heads.names import NameScorer
 from labelfleet.workers.targets import Schema
+from labelfleet.workers.units import Model
 
 FORMAT = 2
 _LIBRARIES = ("labelfleet", "torch", "timm", "scikit-learn", "numpy")
@@ -33,9 +34,8 @@ _LIBRARIES = ("labelfleet", "torch", "timm", "scikit-learn", "numpy")
 def save_run(run: StoredRun, trained: TrainedRows, extra_files: Mapping[str, str]) -> None:
     """Finish `run.folder`, which has its model files, and drop what it no longer needs."""
     fitted, files = run.fitted, ModelFiles(run.folder)
-    names = fitted.names and fingerprint(fitted.names)
-    if fitted.names and names:
-        files.save_model(names, fitted.names.to_model())
+    names = fitted.names and _save(fitted.names.to_model(), files)
+    stack = None if fitted.stack is None else _save(Model({"weights": fitted.stack}), files)
     manifest = {
         "format": FORMAT,
         "libraries": _library_versions(fitted),
@@ -47,6 +47,7 @@ def save_run(run: StoredRun, trained: TrainedRows, extra_files: Mapping[str, str
         "backbones": run.backbones,
         "members": [_describe(member) for member in fitted.members],
         "names": names,
+        "stack": stack,
         "rule": asdict(fitted.rule),
         "counts": fitted.counts.tolist(),
         "training_rows": fitted.training_rows,
@@ -54,10 +55,9 @@ def save_run(run: StoredRun, trained: TrainedRows, extra_files: Mapping[str, str
         "knows_its_rows": run.knows_its_rows,
         "curve": run.curve and vars(run.curve),
     }
-    left_out = [] if run.backbones else ["features"]
     indent = 1 if fitted.schema.n_outputs <= 1000 else None  # indenting is ten times as slow
     texts = {
-        "recipe.yaml": to_yaml(run.recipe, left_out),
+        "recipe.yaml": run.recipe_yaml(),
         "metrics.json": json.dumps(run.summary, indent=indent, ensure_ascii=False),
         **extra_files,
         MANIFEST: json.dumps(manifest),
@@ -67,14 +67,17 @@ def save_run(run: StoredRun, trained: TrainedRows, extra_files: Mapping[str, str
         storage.write_text(storage.join(run.folder, name), text)
     kept = {name for member in fitted.members for name in member.files}
     kept |= {one["digest"] for one in run.backbones}
-    files.keep_only(kept | {names} if names else kept)
+    files.keep_only(kept | {name for name in (names, stack) if name})
+
+
+def _save(model: Model, files: ModelFiles) -> str:
+    files.save_model(name := fingerprint(model), model)
+    return name
 
 
 def _describe(member: Member) -> dict[str, Any]:
-    plain = {
-        key: getattr(member, key) for key in ("changes", "merge", "weight", "files", "seconds")
-    }
-    plain |= {"block": block} if (block := getattr(member, "block", None)) else {}
+    keys = ("changes", "merge", "weight", "source", "files", "seconds")
+    plain = {key: getattr(member, key) for key in keys}
     return plain | {"columns": [columns.tolist() for columns in member.columns]}
 
 
@@ -124,6 +127,8 @@ def _open(folder: str, manifest: dict[str, Any]) -> StoredRun:
     fitted = Fitted(schema, members, Rule(**manifest["rule"]), counts, manifest["training_rows"])
     if manifest.get("names"):
         fitted = replace(fitted, names=NameScorer.of(files.load_model(manifest["names"])))
+    if manifest.get("stack"):
+        fitted = replace(fitted, stack=files.load_model(manifest["stack"]).arrays["weights"])
     encoder = manifest["encoder"] and TableEncoder.from_json(manifest["encoder"])
     rest = {key: manifest[key] for key in ("layout", "backbones", "label_names", "summary")}
     if manifest["format"] > 1:

@@ -5,6 +5,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from labelfleet.orchestrator import storage
+from labelfleet.orchestrator.config.effect import IMAGE_KEYS
+from labelfleet.orchestrator.config.loading import to_yaml
 from labelfleet.orchestrator.config.recipe import Recipe
 from labelfleet.orchestrator.features.cache import Cache
 from labelfleet.orchestrator.features.featurizer import Featurizer
@@ -57,14 +59,22 @@ class StoredRun:
         figure = f", {metric} {self.metrics[metric]:.3f}" if self.metrics else ""
         return f"<Run {self.folder}: {len(self.labels):,} {noun}{figure}>"
 
+    def recipe_yaml(self) -> str:
+        """The recipe, without the keys for inputs that the run lacks."""
+        left_out = [] if self.backbones else list(IMAGE_KEYS)
+        if not (self.encoder and self.encoder.text_columns):
+            left_out.append("features.text_encoder")
+        return to_yaml(self.recipe, left_out)
+
     def featurizer(self, cache: Cache) -> Featurizer:
         if not self.backbones:
-            return Featurizer(self.encoder, None)
+            return Featurizer(self.encoder, None).with_sentences(self.recipe.features, cache)
         from labelfleet.orchestrator.features.images.backbones import Backbones
 
         in_int8 = {one["digest"] for one in self.backbones if one.get("precision") == "int8"}
         precision = self.recipe.features.precision
-        return Featurizer(self.encoder, Backbones(self._pretrained, precision, cache, in_int8))
+        backbones = Backbones(self._pretrained, precision, cache, in_int8)
+        return Featurizer(self.encoder, backbones).with_sentences(self.recipe.features, cache)
 
     @cached_property
     def trained_rows(self) -> TrainedRows | None:

@@ -50,8 +50,8 @@ def tried(features, codes, **overrides):
     return {candidate["method"] for candidate in found}
 
 
-def test_the_default_tries_forests_only_where_they_are_affordable():
-    assert tried(*linked_classes()) == {"clusters", "binary_relevance"}
-    assert tried(*linked_tags()) == {"clusters", "powerset"}
+def test_the_default_tries_trees_only_where_they_are_affordable():
+    assert tried(*linked_classes()) == {"clusters", "boosting", "binary_relevance"}
+    assert tried(*linked_tags()) == {"clusters", "boosting", "powerset"}
     assert tried(*linked_tags(), optimize="exact_match") == {"powerset"}
     assert tried(*linked_tags(rows=3000, width=500, labels=150)) == {"clusters"}

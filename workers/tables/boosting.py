@@ -85,7 +85,7 @@ class _Cluster:
         rows = np.union1d(rows, np.flatnonzero(split.scored))
         self.targets = job.data.targets.take(rows).select(job.unit.columns)
         self.trainable, self.scored = split.trainable[rows], split.scored[rows]
-        self.watched, self.refit = ~split.reported[rows], split.refit
+        self.unreported, self.refit = ~split.reported[rows], split.refit
         self.folds = [split.fold[rows] == fold for fold in range(split.fold.max() + 1)]
         matrix = learner.embed(job.shared.model, features.take(rows), "cpu")
         self.wide = WideBlocks(matrix, wide, split.group[rows], seed) if wide else None
@@ -105,12 +105,12 @@ class _Cluster:
         learnable = all((usable & ~out).any() for out in self.folds)
         if is_mirror or min(positives, rows - positives) < FEWEST_POSITIVES or not learnable:
             return _Fit(bias, held_out[self.scored], Trees.parse(""))
-        rounds = trees.UNWATCHED_ROUNDS
+        rounds = trees.DEFAULT_ROUNDS
         fits = [self._booster(labels, usable & ~out, bias) for out in self.folds]
         if fits:
-            watched = [np.flatnonzero(out & self.watched & known) for out in self.folds]
+            valid = [np.flatnonzero(out & self.unreported & known) for out in self.folds]
             kept = [np.flatnonzero(out & self.scored) for out in self.folds]
-            rounds, logits = trees.best_rounds([booster for booster, _ in fits], watched, kept)
+            rounds, logits = trees.best_rounds([booster for booster, _ in fits], valid, kept)
             held_out[np.concatenate(kept)] = np.concatenate(logits)
         if not rounds:
             return _Fit(bias, held_out[self.scored], Trees.parse(""))

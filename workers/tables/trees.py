@@ -23,8 +23,8 @@ PARAMETERS = {
     "num_threads": 1,  # the clusters already fill the cores
     "verbosity": -1,
 }
-MOST_ROUNDS, PATIENCE, UNWATCHED_ROUNDS = 400, 5, 40
-LEAST_GAIN = 3.0  # in log-likelihood of the watched rows; trees that gain less may be chance
+MOST_ROUNDS, PATIENCE, DEFAULT_ROUNDS = 400, 5, 40
+LEAST_GAIN = 3.0  # in log-likelihood of the validation rows; trees that gain less may be chance
 LEAST_STEP = 1e-4  # of the loss without trees; a round that gains less is no progress
 
 
@@ -108,9 +108,9 @@ class Booster:
 
 
 def best_rounds(
-    folds: Sequence[Booster], watched: Sequence[np.ndarray], kept: Sequence[np.ndarray]
+    folds: Sequence[Booster], valid: Sequence[np.ndarray], kept: Sequence[np.ndarray]
 ) -> tuple[int, list[np.ndarray]]:
-    """Boost the folds side by side while their loss on the `watched` rows falls.
+    """Boost the folds side by side while their loss on the `valid` rows falls.
 
     Gives the best number of rounds, and each fold's logits of its `kept` rows at that point.
     """
@@ -118,7 +118,7 @@ def best_rounds(
     while len(losses) <= min(best + PATIENCE, MOST_ROUNDS):
         for fold in folds:
             fold.step()
-        signed = [f.logits[w] * (2 * f.labels[w] - 1) for f, w in zip(folds, watched, strict=True)]
+        signed = [f.logits[w] * (2 * f.labels[w] - 1) for f, w in zip(folds, valid, strict=True)]
         losses.append(-float(special.log_expit(np.concatenate(signed)).sum()))
         logits.append([fold.logits[rows] for fold, rows in zip(folds, kept, strict=True)])
         if losses[-1] < losses[best] - LEAST_STEP * losses[0]:

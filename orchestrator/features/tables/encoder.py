@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import asdict, dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -33,7 +33,7 @@ MOST_OUTPUTS, MOST_OUTPUTS_BESIDE_IMAGES = 2**17, 2048
 MOST_INTERVALS = 10  # between pairs of dates
 DENSITY_ROWS = 2000
 
-Part: TypeAlias = Number | Blank | Cycles | Category | ManyCategories | Text
+type Part = Number | Blank | Cycles | Category | ManyCategories | Text
 _PARTS = {kind.__name__: kind for kind in (Number, Blank, Cycles, Category, ManyCategories, Text)}
 
 

@@ -159,7 +159,8 @@ def _phase(seconds: np.ndarray, cycle: str) -> np.ndarray:
     if cycle == "week":
         return ((days + 3) % 7 + 0.5) / 7
     months = days.astype("datetime64[D]").astype("datetime64[M]")
-    first, following = ((months + n).astype("datetime64[D]").astype(np.int64) for n in (0, 1))
+    ends = (months, months + np.timedelta64(1, "M"))
+    first, following = (end.astype("datetime64[D]").astype(np.int64) for end in ends)
     if cycle == "month":
         return (days - first + 0.5) / (following - first)
     return (months.astype(np.int64) % 12 + (days - first + 0.5) / (following - first)) / 12
