@@ -9,6 +9,7 @@ from labelfleet.jobs.terminal import printable
 from labelfleet.orchestrator.data.options import DataOptions
 
 _LISTED = 5
+_KINDS = {"number": "numbers", "date": "dates", "category": "categories", "text": "text"}
 
 
 def inspect(data: DataArgument, columns: DataOptions, as_json: JsonFlag = False) -> None:
@@ -16,7 +17,15 @@ def inspect(data: DataArgument, columns: DataOptions, as_json: JsonFlag = False)
     from labelfleet.orchestrator.data.reading import read_dataset
     from labelfleet.orchestrator.data.summary import summarize
 
-    summary = summarize(read_dataset(data, columns, on_disk=True))
+    dataset = read_dataset(data, columns, on_disk=True)
+    summary = summarize(dataset)
+    if summary["images"] and summary["images"]["found"]:
+        from labelfleet.orchestrator.engines.resources import Resources
+        from labelfleet.orchestrator.features.images.copies import describe_near_copies
+        from labelfleet.orchestrator.features.workspace import Workspace
+
+        with Workspace(Resources()) as workspace:
+            summary["images"] |= describe_near_copies(dataset, workspace)
     if as_json:
         print(json.dumps(summary))
         return
@@ -27,10 +36,16 @@ def inspect(data: DataArgument, columns: DataOptions, as_json: JsonFlag = False)
 def _lines(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Task", summary["task"]
     yield "Rows", f"{summary['rows']:,}"
+    if parts := summary["parts"]:
+        yield "Split", ", ".join(f"{rows:,} {name}" for name, rows in parts.items() if rows)
     if summary["groups"]:
         yield "Groups", f"{summary['groups']:,}"
     if summary["features"] is not None:
         yield "Features", f"{summary['features']:,}"
+    kinds = summary["columns"]["kinds"]
+    for kind, title in _KINDS.items():
+        if own := [name for name in kinds if kinds[name] == kind]:
+            yield f"  {title}", _some(own)
     if images := summary["images"]:
         yield "Images", f"{images['found']:,} found"
         if images["missing"]:
@@ -38,6 +53,9 @@ def _lines(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
         if images["duplicates"]:
             sets = [" = ".join(ids) for ids in images["duplicate_examples"]]
             yield "Duplicate images", f"{images['duplicates']:,}: {_some(sets)}"
+        if images.get("near_copies"):
+            sets = [" ~ ".join(ids) for ids in images["near_copy_examples"]]
+            yield "Near copies", f"{images['near_copies']:,}: {_some(sets)}"
 
     is_tags = "commonest" in summary
     yield "Labels" if is_tags else "Targets", f"{summary['labels']:,}"

@@ -2,21 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
 from labelfleet.orchestrator.data.parquet_table import ParquetTable
+from labelfleet.orchestrator.data.texts import taken
 from labelfleet.workers.targets import Targets
 
-Table: TypeAlias = pa.Table | sparse.csr_array | ParquetTable
+type Table = pa.Table | sparse.csr_array | ParquetTable
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """Rows in the file's order. Exactly one of `images` and `table` is set."""
+    """Rows in the file's order. They have `images`, a `table`, or both."""
 
     source: str
     ids: Sequence[str]  # as typed; row numbers from 1 where the file has none
@@ -39,9 +40,9 @@ class Dataset:
             table = table[rows] if isinstance(table, sparse.csr_array) else table.take(rows)
         return replace(
             self,
-            ids=[self.ids[row] for row in rows],
+            ids=taken(self.ids, rows),
             targets=None if self.targets is None else self.targets.take(rows),
-            images=None if self.images is None else [self.images[row] for row in rows],
+            images=None if self.images is None else taken(self.images, rows),
             digests=None if self.digests is None else [self.digests[row] for row in rows],
             signatures=None if self.signatures is None else self.signatures[rows],
             table=table,

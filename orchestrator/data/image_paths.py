@@ -1,43 +1,127 @@
 """From the ids of a label file to the places of its images."""
 
+import hashlib
 import os
+import shlex
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import fs
 
 from labelfleet.orchestrator import storage
-from labelfleet.orchestrator.data.columns.names import is_image_file
+from labelfleet.orchestrator.data import cells
+from labelfleet.orchestrator.data.choice import Candidate, Evidence, choose
+from labelfleet.orchestrator.data.columns.names import IMAGE_FILE, is_image_file
+from labelfleet.orchestrator.data.image_files import Listings
+from labelfleet.orchestrator.data.sheet import Sheet
+from labelfleet.orchestrator.data.texts import Texts
 from labelfleet.workers.errors import UserError
-from labelfleet.workers.vision.decoding import IMAGE_SUFFIXES
+from labelfleet.workers.targets import Targets
 
 _PROBES = 50
-_SUFFIXES = tuple(IMAGE_SUFFIXES)
+_REMEMBERED_IDS = 256
+_FIRST_IDS = 32  # in sorted order: where two files number their images, both have the first
 
 
-class Listings:
-    """Lists each folder once, which beats asking about every file, above all on object stores."""
+@dataclass
+class ImageFinder:
+    source: str
+    sheet: Sheet
+    given: str | None  # --images
+    layout: dict[str, Any]  # of the training file; empty for that file itself
+    listings: Listings = field(default_factory=Listings)
+    _stems: dict[str, dict[str, list[str]]] = field(default_factory=dict)
 
-    def __init__(self) -> None:
-        self._files: dict[str, dict[str, fs.FileInfo]] = {}
-        self._stems: dict[str, dict[str, list[str]]] = {}
+    def __post_init__(self) -> None:
+        if self.given and not storage.is_folder(self.given):
+            raise UserError(f"--images names {self.given}, which is not a folder.")
 
-    def files(self, folder: str) -> dict[str, fs.FileInfo]:
-        if folder not in self._files:
-            try:
-                self._files[folder] = storage.list_files(folder or "/")
-            except (OSError, ValueError):  # not a folder, or not even a possible name
-                self._files[folder] = {}
-        return self._files[folder]
+    def exist(self, column: str) -> bool:
+        """Whether the column's first values name images."""
+        ids, folders = self.sheet.sample(column)[:20].to_pylist(), self._usual_folders()
+        found = (self._found(ids, f) for f in filter(None, [*folders, self.layout.get("images")]))
+        return any(is_image_file(path) for paths in found for path in paths.values())
 
-    def info(self, path: str) -> fs.FileInfo | None:
+    def folder(self, files: pa.Array, targets: Targets | None) -> str:
+        """The folder that `files` are relative to."""
+        usual, trained = self._usual_folders(), self.layout.get("images")
+        probes = list(dict.fromkeys(Texts(files)[:: max(1, len(files) // _PROBES)]))
+        if self.given or all(map(_is_absolute, probes)):
+            return usual[0]
+        folder = self._choose(probes, usual)
+        if folder is None and trained and self._found(probes, trained):
+            folder = trained
+        if (
+            folder
+            and folder == trained
+            and storage.absolute(self.source) != self.layout.get("source")
+        ):
+            self._refuse_training_images(files, targets, probes, folder)
+        return folder or usual[0]
+
+    def paths(self, files: pa.Array, folder: str) -> Texts:
+        """Ids that lack an extension get that of their image."""
+        marks = cells.occurring(files, "\\/")
+        is_plain = not (marks and cells.matches(files, r"^/|\\|\./|//").any())
+        if is_plain and (_are_complete(files) or not (marks or self.listings.files(folder))):
+            return Texts(files, folder.rstrip("/") + "/")
+        distinct, places = cells.encode(files)
+        paths = (self._complete(_joined(folder, name)) for name in cells.each(distinct))
+        return Texts(cells.strings(paths)).take(places)
+
+    def _usual_folders(self) -> list[str]:
+        if self.given:
+            return [storage.absolute(self.given)]
+        stem = os.path.basename(self.source).partition(".")[0]
+        inside = ["", stem, "images", f"images/{stem}", f"{stem}_images", *self.sheet.folders]
+        return list(dict.fromkeys(_joined(self.sheet.base, f"./{name}") for name in inside))
+
+    def _found(self, ids: Sequence[str], folder: str) -> dict[str, str]:
+        paths = {name: self._complete(_joined(folder, name)) for name in ids}
+        return {name: path for name, path in paths.items() if self.listings.size(path) is not None}
+
+    def _choose(self, probes: list[str], folders: list[str]) -> str | None:
+        found = {folder: paths for folder in folders if (paths := self._found(probes, folder))}
+        most, candidates = max(map(len, found.values()), default=0), []
+        for folder, paths in found.items():
+            if not any(_are_copies(paths, found[other.value]) for other in candidates):
+                evidence = Evidence.FAIR if 2 * len(paths) > most else Evidence.WEAK
+                reason = f"it has {len(paths)} of the {len(probes)} that were tried"
+                candidates.append(
+                    Candidate(folder, evidence, f"--images {shlex.quote(folder)}", reason)
+                )
+        return choose("the ids fit different images in more than one folder.", candidates)
+
+    def _refuse_training_images(
+        self, files: pa.Array, targets: Targets | None, probes: list[str], folder: str
+    ) -> None:
+        """Another file's `0.jpg` is the training file's `0.jpg` only if the labels say so."""
+        trained = self.layout.get("trained_ids", {})
+        keys = enumerate(map(_key, cells.each(files)) if trained else ())
+        shared = {key: row for row, key in keys if key in trained}
+        if 4 * len(shared) < min(len(files), _FIRST_IDS):
+            return
+        if targets is not None:
+            same = [trained[key] == _label_key(targets, row) for key, row in shared.items()]
+            if np.mean(same) >= 0.8:
+                return
+        elif folder == self.sheet.base:
+            self._choose(probes, [folder, *_subfolders(folder)])
+            return
+        raise UserError(
+            f"ids such as {files[min(shared.values())].as_py()!r} lead to the images in {folder} "
+            "that the run was trained on. Give this file's own with --images DIR, or pass "
+            f"--images {shlex.quote(folder)} if those are meant."
+        )
+
+    def _complete(self, path: str) -> str:
         folder, _, name = path.rpartition("/")
-        return self.files(folder).get(name)
-
-    def complete(self, path: str) -> str:
-        """`path` with the extension of the image that it names, if it lacks one."""
-        folder, _, name = path.rpartition("/")
-        files = self.files(folder)
+        files = self.listings.files(folder)
         if not files or name in files:
             return path
         if folder not in self._stems:
@@ -54,62 +138,68 @@ class Listings:
         return f"{folder}/{found[0]}"
 
 
+def trained_ids(files: pa.Array, targets: Targets) -> dict[str, str]:
+    """Short hashes of some ids and of their labels, by which a run knows its own images."""
+    spaced = np.arange(0, len(files), len(files) // _REMEMBERED_IDS + 1)
+    first = cells.to_numpy(pc.bottom_k_unstable(files, _FIRST_IDS)).astype(np.int64)
+    rows = np.union1d(spaced, first)
+    return {_key(files[row].as_py()): _label_key(targets, row) for row in rows}
+
+
+def _key(name: str) -> str:
+    name = name.replace("\\", "/").removeprefix("./")
+    stem = name.rpartition(".")[0] if is_image_file(name) else name
+    return hashlib.blake2b(stem.encode(), digest_size=5).hexdigest()
+
+
+def _label_key(targets: Targets, row: int) -> str:
+    schema, matrix = targets.schema, targets.positives
+    outputs = matrix.indices[matrix.indptr[row] : matrix.indptr[row + 1]]
+    own = [
+        schema.classes[target][output - schema.offsets[target]]
+        if schema.classes
+        else schema.names[target]
+        for output, target in zip(outputs, schema.owners[outputs], strict=True)
+    ]
+    return hashlib.blake2b(repr(sorted(own)).encode(), digest_size=1).hexdigest()[0]
+
+
+def _are_complete(files: pa.Array) -> bool:
+    """Whether all have a suffix, and no accents that a file system could spell differently."""
+    first = str(files[0].as_py())
+    if not pc.all(pc.string_is_ascii(files)).as_py():
+        return False
+    if is_image_file(first) and pc.all(pc.ends_with(files, first[first.rindex(".") :])).as_py():
+        return True
+    return bool(cells.matches(files, IMAGE_FILE).all())
+
+
+def _are_copies(one: dict[str, str], other: dict[str, str]) -> bool:
+    """Whether `other` has the images of `one`, as a link or a copy of a folder does."""
+    return set(one) <= set(other) and all(
+        storage.read_bytes(one[name]) == storage.read_bytes(other[name]) for name in list(one)[:3]
+    )
+
+
+def _subfolders(folder: str) -> Iterator[str]:
+    system, path = storage.locate(folder)
+    entries = system.get_file_info(fs.FileSelector(path, allow_not_found=True))
+    return (storage.join(folder, entry.base_name) for entry in entries if not entry.is_file)
+
+
 def _composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def find_folder(
-    ids: Sequence[str], source: str, given: str | None, remembered: str | None
-) -> tuple[str, bool]:
-    """The folder that `ids` are relative to, and whether any image was seen in it."""
-    if given and not storage.is_folder(given):
-        raise UserError(f"--images names {given}, which is not a folder.")
-    beside = storage.parent(source)
-    stem = os.path.basename(source).partition(".")[0]
-    usual = [beside, storage.join(beside, stem), storage.join(beside, "images"), remembered]
-    folders = [storage.absolute(given)] if given else list(filter(None, usual))
-    probes, listings = ids[:: max(1, len(ids) // _PROBES)], Listings()
-    for folder in folders:
-        if any(listings.info(listings.complete(_joined(folder, name))) for name in probes):
-            return folder, True
-    return folders[0], False
-
-
-def locate_images(ids: Sequence[str], folder: str) -> list[str]:
-    listings = Listings()
-    text, prefix = "\n" + "\n".join(ids), folder.rstrip("/") + "/"
-    if any(mark in text for mark in ("\\", "\n/", "./", "//")):
-        paths = [_joined(folder, name) for name in ids]
-    else:
-        paths = [prefix + name for name in ids]
-    return [
-        path if path.isascii() and path.endswith(_SUFFIXES) else listings.complete(path)
-        for path in paths
-    ]
+def _is_absolute(name: str) -> bool:
+    return name.startswith("/") or "://" in name
 
 
 def _joined(folder: str, name: str) -> str:
     name = name.replace("\\", "/")  # as Windows writes paths
-    if name.startswith("/") or "://" in name:
+    if _is_absolute(name):
         return name
     if "./" in name or "//" in name:
-        return storage.absolute(f"{folder}/{os.path.normpath(name)}")
+        scheme, mark, path = f"{folder}/{name}".rpartition("://")
+        return scheme + mark + os.path.normpath(path)
     return f"{folder.rstrip('/')}/{name}"
-
-
-def images_in(folder: str) -> list[str]:
-    """The images under `folder`, by their path inside it, sorted, without hidden ones."""
-    return [
-        name
-        for name in storage.list_files(folder, recursive=True)
-        if "/." not in f"/{name}" and (is_image_file(name) or is_dicom(storage.join(folder, name)))
-    ]
-
-
-def is_dicom(path: str) -> bool:
-    """Scanners write files with no extension, or with a number in its place."""
-    name = os.path.basename(path)
-    if os.path.splitext(name)[1].strip(".0123456789") or name == "DICOMDIR":
-        return False
-    with storage.open_input(path) as file:
-        return bool(file.read(132)[128:] == b"DICM")

@@ -1,6 +1,7 @@
 """A Parquet file, or a folder of them, as consecutive parts that can be read one by one."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,14 +13,15 @@ import pyarrow as pa
 from pyarrow import fs
 
 from labelfleet.orchestrator import storage
-from labelfleet.orchestrator.data import cells
-from labelfleet.orchestrator.data.splits import split_of_path
+from labelfleet.orchestrator.data import cells, limits
+from labelfleet.orchestrator.data.splits import parts_of_paths
 from labelfleet.workers.errors import UserError
 
 SUFFIXES = (".parquet", ".pq", ".parq")
 PART_BYTES = 64 * 2**20  # decoded
 _MOST_SLICES = 8  # of one row group: each slice decodes the rows before it too
 _BATCH_BYTES = 8 * 2**20
+_BYTES_A_ROW = 50  # of memory, for its id and labels
 _SAMPLED_PARTS = 8
 _SAMPLED_COLUMNS = 64  # at a time, since each holds a page in memory
 
@@ -63,14 +65,14 @@ class Part:
         given = self.file.partition
         stored = [name for name in names if name not in given]
         size = int(np.clip(_BATCH_BYTES // self.row_bytes, 16, self.rows[-1] + 1))
-        rows = self.rows
-        rows, start = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows, 0
+        rows, start = self.rows, 0
         with self.file.open() as file:
             for batch in file.iter_batches(size, list(self.groups), stored, use_threads=False):
-                own = rows[slice(*np.searchsorted(rows, [start, start + len(batch)]))] - start
-                start += len(batch)
+                stop = start + len(batch)
+                own = rows[bisect_left(rows, start) : bisect_left(rows, stop)]
+                if 0 < len(own) < len(batch):
+                    batch = cells.take(batch, np.asarray(own) - start)
                 if len(own):
-                    batch = batch if len(own) == len(batch) else batch.take(cells.from_numpy(own))
                     columns = [
                         pa.repeat(cells.strings([given[name] or ""])[0], len(own))
                         if name in given
@@ -78,11 +80,15 @@ class Part:
                         for name in names
                     ]
                     yield pa.Table.from_arrays(columns, names=list(names))
-                if start > rows[-1]:
+                if (start := stop) > rows[-1]:
                     return
 
     def read(self, names: Sequence[str]) -> pa.Table:
-        return pa.concat_tables(self.batches(names))
+        tables, size = [], 0
+        for table in self.batches(names):  # repeated text may be far larger than the footer says
+            tables.append(table)
+            limits.check_memory(size := size + 4 * table.nbytes)
+        return pa.concat_tables(tables)
 
 
 @dataclass(frozen=True)
@@ -97,7 +103,7 @@ class ParquetFiles:
         """Reads only footers. `inside` is what `parquet_files_in` gives, for a folder."""
         source = storage.absolute(source)
         found = {"": storage.info(source)} if inside is None else inside
-        splits = [split_of_path(name) for name in found]
+        splits = parts_of_paths(list(found)) or [""] * len(found)
         files = []
         for (name, info), split in zip(found.items(), splits, strict=True):
             pairs = [map(unquote, f.split("=", 1)) for f in name.split("/")[:-1] if "=" in f]
@@ -128,20 +134,28 @@ class ParquetFiles:
         return sum(len(part.rows) * part.row_bytes for part in self.parts)
 
     def read(self, names: Sequence[str]) -> pa.Table:
-        return _joined(list(storage.in_parallel(lambda part: part.read(names), self.parts, 4)))
+        needed, tables = self.rows * (_BYTES_A_ROW + 8 * len(names)), []
+        limits.check_memory(needed)
+        for table in storage.in_parallel(lambda part: part.read(names), self.parts, 4):
+            tables.append(table)
+            limits.check_memory(needed := needed + table.nbytes)
+        return _joined(tables)
 
-    def head(self, rows: int) -> pa.Table:
-        """About so many rows, from the starts of a few parts that lie far apart."""
-        parts = spread([part for part in self.parts if part.rows[0] == 0], _SAMPLED_PARTS)
-        each = min(rows, _BATCH_BYTES // parts[0].row_bytes + 64) // len(parts) + 1
-        parts = [replace(part, rows=part.rows[:each]) for part in parts]
+    def head(self, rows: int) -> tuple[pa.Table, np.ndarray]:
+        """About so many rows and their numbers, from the starts of parts that lie far apart."""
+        starts = np.cumsum([0, *(len(part.rows) for part in self.parts)])
+        whole = [index for index, part in enumerate(self.parts) if part.rows[0] == 0]
+        chosen = spread(whole, _SAMPLED_PARTS)
+        each = min(rows, 4 * _BATCH_BYTES // self.parts[0].row_bytes) // len(chosen) + 8
+        parts = [replace(self.parts[i], rows=self.parts[i].rows[:each]) for i in chosen]
         sampled, columns = replace(self, parts=parts), []
-        for start in range(0, len(self.names), _SAMPLED_COLUMNS):
-            columns += sampled.read(self.names[start : start + _SAMPLED_COLUMNS]).columns
-        return pa.Table.from_arrays(columns, names=self.names)
+        for names in cells.blocks_of(self.names, _SAMPLED_COLUMNS):
+            columns += sampled.read(names).columns
+        numbers = [starts[i] + np.array(part.rows) for i, part in zip(chosen, parts, strict=True)]
+        return pa.Table.from_arrays(columns, names=self.names), np.concatenate(numbers)
 
 
-def spread(parts: list[Part], most: int) -> list[Part]:
+def spread[T](parts: list[T], most: int) -> list[T]:
     places = np.linspace(0, len(parts) - 1, min(most, len(parts))).round().astype(int)
     return [parts[place] for place in places]
 

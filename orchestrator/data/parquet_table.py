@@ -23,6 +23,7 @@ class ParquetTable:
     parts: list[Part]
     stored_names: list[str]  # of the feature columns, as the files spell them
     features: dict[str, Any]  # the layout's entry, which names and types them
+    date_order: str | None = None
 
     @property
     def sizes(self) -> list[int]:
@@ -79,7 +80,7 @@ class ParquetTable:
     def _read_part(self, part: Part) -> pa.Table:
         sheet = Sheet.of_table("Parquet", part.read(self.stored_names))
         try:
-            return match_features(sheet, self.features)
+            return match_features(sheet, self.features, self.date_order)
         except UserError as error:
             where = f"{part.file.location}, counting from row group {part.groups.start}"
             raise UserError(f"{where}: ", *error.args) from None

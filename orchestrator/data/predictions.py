@@ -12,7 +12,8 @@ class Predictions:
     """Rows in the input's order.
 
     For tags, `labels[i]` holds row i's tags, likeliest first. For multi-dimensional data it holds
-    one class for each of `targets`. `scores[i]` holds their probabilities.
+    one class for each of `targets`. `scores[i]` holds their probabilities. Both are None for
+    a target that was left blank.
     """
 
     ids: list[str]
@@ -25,7 +26,8 @@ class Predictions:
 
     def __repr__(self) -> str:
         first = [
-            f"{one}: {', '.join(row)}" for one, row in zip(self.ids[:3], self.labels, strict=False)
+            f"{one}: {', '.join(filter(None, row))}"
+            for one, row in zip(self.ids[:3], self.labels, strict=False)
         ]
         return f"<Predictions of {len(self):,} rows; {'; '.join(first)}{'; ...' * (len(self) > 3)}>"
 
@@ -40,7 +42,7 @@ class Predictions:
 
     def columns(self) -> dict[str, list[Any]]:
         """The columns of a file of predictions."""
-        scores = [[round(score, 6) for score in row] for row in self.scores]
+        scores = [[score and round(score, 6) for score in row] for row in self.scores]
         if self.targets is None:
             return {"id": self.ids, "labels": self.labels, "scores": scores}
         columns: dict[str, list[Any]] = {"id": self.ids}

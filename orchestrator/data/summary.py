@@ -1,23 +1,22 @@
 """What `inspect` says about a data set."""
 
-import hashlib
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from labelfleet.orchestrator import storage
+from labelfleet.orchestrator.data import cells, splits
+from labelfleet.orchestrator.data.columns.feature_columns import kinds_of
 from labelfleet.orchestrator.data.dataset import Dataset
-from labelfleet.orchestrator.data.image_paths import Listings
+from labelfleet.orchestrator.data.image_files import Listings, identical_files
+from labelfleet.orchestrator.data.texts import Texts
 from labelfleet.workers.targets import Targets
 
 SHOWN = 10  # entries of each list
 TAIL_BOUNDS = (0, 1, 9, 99)  # the most rows of a label in each band but the last
 PAIR_LABELS = 1000  # pairs are sought among this many of the commonest labels
 PAIR_TARGETS = 100
-_PROBE_BYTES = 4096
 
 
 def summarize(data: Dataset) -> dict[str, Any]:
@@ -36,16 +35,18 @@ def summarize(data: Dataset) -> dict[str, Any]:
         "rows_without_labels": int((per_row == 0).sum()),
         "unknown_cells": int(targets.unknown.nnz),
         "groups": None if data.groups is None else len(np.unique(data.groups)),
+        "parts": None if data.parts is None else splits.count(data.parts),
         "features": None if data.table is None else int(data.table.shape[1]),
-        "images": None if data.images is None else _check_images(data.images, data.ids),
+        "images": None if data.images is None else _check_images(Texts.of(data.images), data.ids),
         "long_tail": _long_tail(targets.counts()),
     }
     if targets.schema.is_tags:
         summary |= {"commonest": _commonest(targets), "dependent_pairs": _tag_pairs(targets)}
     else:
         summary |= {"targets": _classes(targets), "dependent_pairs": _target_pairs(targets)}
-    columns = ("id", "image", "labels", "separator", "targets", "group", "fold", "unused")
-    return summary | {"columns": {key: data.layout.get(key) for key in columns}}
+    columns = ("id", "image", "labels", "separator", "targets", "group", "fold", "split", "unused")
+    kinds = kinds_of(data.layout.get("features") or {})
+    return summary | {"columns": {key: data.layout.get(key) for key in columns} | {"kinds": kinds}}
 
 
 def _long_tail(counts: np.ndarray) -> dict[str, int]:
@@ -115,39 +116,22 @@ def _strongest(strength: np.ndarray) -> list[tuple[int, int]]:
     return list(zip(first[ranked].tolist(), second[ranked].tolist(), strict=True))
 
 
-def _check_images(paths: Sequence[str], ids: Sequence[str]) -> dict[str, Any]:
+def _check_images(paths: Texts, ids: Sequence[str]) -> dict[str, Any]:
     """Missing files, and rows with identical files. Nothing is decoded, and little is read."""
-    listings = Listings()
-    sizes = [(info.size if (info := listings.info(path)) else None) for path in paths]
-    missing = [row for row, size in enumerate(sizes) if size is None]
-
-    def digest(row: int, whole: bool) -> Hashable:
-        try:
-            with storage.open_input(paths[row]) as file:
-                part = file.read() if whole else file.read_at(_PROBE_BYTES, file.size() // 2)
-        except OSError:
-            return paths[row]
-        return hashlib.blake2b(part).digest()
-
-    alike = _refined([(row for row, size in enumerate(sizes) if size)], sizes.__getitem__)
-    alike = _refined(alike, lambda row: digest(row, whole=False))
-    alike = _refined(alike, lambda row: digest(row, whole=True))
-    alike = sorted(alike + _refined([missing], paths.__getitem__))
+    distinct, codes = cells.encode(paths.column)
+    files, listings = Texts(distinct, paths.prefix), Listings()
+    exists = np.fromiter((listings.size(path) is not None for path in files), bool, len(files))
+    missing, found = np.flatnonzero(~exists[codes]), np.flatnonzero(exists)
+    same = np.arange(len(files), dtype=np.int32)  # the first file with each one's bytes
+    for places in identical_files(list(files.take(found)), listings):
+        same[found[places]] = found[places[0]]
+    codes = same[codes]
+    counts = np.bincount(codes)
+    examples = (np.flatnonzero(codes == code) for code in np.flatnonzero(counts > 1)[:SHOWN])
     return {
         "found": len(paths) - len(missing),
         "missing": len(missing),
         "missing_examples": [ids[row] for row in missing[:SHOWN]],
-        "duplicates": sum(len(rows) - 1 for rows in alike),
-        "duplicate_examples": [[ids[row] for row in rows[:SHOWN]] for rows in alike[:SHOWN]],
+        "duplicates": len(paths) - int(np.count_nonzero(counts)),
+        "duplicate_examples": [[ids[row] for row in rows[:SHOWN]] for rows in examples],
     }
-
-
-def _refined(sets: Iterable[Iterable[int]], key: Callable[[int], Hashable]) -> list[list[int]]:
-    """The parts of `sets` in which several rows have the same key."""
-    found = []
-    for rows in sets:
-        parts = defaultdict(list)
-        for row in rows:
-            parts[key(row)].append(row)
-        found += [part for part in parts.values() if len(part) > 1]
-    return found

@@ -1,6 +1,7 @@
 """Predictions as CSV, Parquet, JSON Lines or an ImageCLEF submission, a block at a time."""
 
 import csv
+import hashlib
 import io
 import json
 import os
@@ -15,11 +16,12 @@ import pyarrow as pa
 from labelfleet.orchestrator import storage
 from labelfleet.orchestrator.data import cells
 from labelfleet.orchestrator.data.cells import safe_cell
-from labelfleet.orchestrator.data.columns.names import is_image_file
+from labelfleet.orchestrator.data.columns.names import PROBABILITY_SUFFIX, is_image_file
 from labelfleet.orchestrator.data.formats import delimited
-from labelfleet.orchestrator.data.formats.detect import read_text, suffix_of
+from labelfleet.orchestrator.data.formats.text_files import read_text, suffix_of
+from labelfleet.orchestrator.data.outputs import check_file, first_rows
 from labelfleet.orchestrator.data.predictions import Predictions
-from labelfleet.orchestrator.data.reading import naming
+from labelfleet.orchestrator.data.sheet import naming
 from labelfleet.workers.errors import UserError
 
 __all__ = ["check_output", "read_label_names", "safe_cell", "write_predictions"]
@@ -28,21 +30,53 @@ _SUFFIXES = (".csv", ".parquet", ".jsonl")
 _IMAGECLEF_SUFFIXES = (".txt", ".tsv", ".csv")
 
 
-def check_output(out: storage.Location | None, imageclef: bool = False) -> None:
-    """Refuses, before any work, a file that `write_predictions` could not write."""
-    if out is None:
-        return
-    allowed = _IMAGECLEF_SUFFIXES if imageclef else _SUFFIXES
-    if storage.is_folder(out):
-        raise UserError(f"--out {out} is a folder. Name a file in it, such as predictions.csv.")
-    if _suffix(out) not in allowed:
-        raise UserError(f"--out {out} must end in one of {', '.join(allowed)}.")
-    if not storage.is_uri(out):
-        folder = storage.parent(out)
-        while not os.path.exists(folder):
-            folder = os.path.dirname(folder)
-        if not os.path.isdir(folder) or not os.access(folder, os.W_OK):
-            raise UserError(f"--out {out} cannot be written: {folder} is not a writable folder.")
+def check_output(
+    out: storage.Location | None, imageclef: bool = False, overwrite: bool = False
+) -> None:
+    """Refuses, before any work, a file that could not be written, or that is not predictions."""
+    if out is not None and imageclef:
+        what = "an earlier submission"
+        check_file(out, "--out", _IMAGECLEF_SUFFIXES, overwrite, _is_noted_submission, what)
+    elif out is not None:
+        check_file(out, "--out", _SUFFIXES, overwrite, _is_predictions, "a file of predictions")
+
+
+def _is_predictions(out: storage.Location) -> bool:
+    """By its columns, and by a probability for each label, which a person's edits would lack."""
+    rows = first_rows(out)
+    titles = list(rows[0]) if rows else []
+    pairs = list(zip(titles[1::2], titles[2::2], strict=False))
+    is_tags = pairs == [("labels", "scores")]
+    are_scores = all(str(score).rstrip("_").endswith(PROBABILITY_SUFFIX) for _, score in pairs)
+    if titles[:1] != ["id"] or not pairs or len(titles) % 2 == 0 or not (is_tags or are_scores):
+        return False
+
+    def listed(cell: Any) -> list[Any]:
+        if isinstance(cell, list) or cell in (None, ""):
+            return cell or []
+        if is_tags and str(cell).startswith('["'):
+            return list(json.loads(cell))
+        return str(cell).split(";") if is_tags else [cell]
+
+    try:
+        scores = [[float(x) for x in listed(row[score])] for row in rows for _, score in pairs]
+        counts = [len(listed(row[label])) for row in rows for label, _ in pairs]
+    except (ValueError, TypeError, KeyError):
+        return False
+    return counts == list(map(len, scores)) and all(0 <= x <= 1 for row in scores for x in row)
+
+
+def _note_of(out: storage.Location) -> str:
+    """A submission has the very form of a label file, so a hidden file keeps its digest."""
+    return storage.join(storage.parent(out), f".{os.path.basename(out)}.labelfleet")
+
+
+def _digest(out: storage.Location) -> bytes:
+    return hashlib.sha256(storage.read_bytes(out)).hexdigest().encode()
+
+
+def _is_noted_submission(out: storage.Location) -> bool:
+    return storage.is_file(_note_of(out)) and storage.read_bytes(_note_of(out)) == _digest(out)
 
 
 def write_predictions(
@@ -56,7 +90,7 @@ def write_predictions(
 
     `names` replace label ids, except in an ImageCLEF submission, which needs the ids.
     """
-    check_output(out, imageclef)
+    check_output(out, imageclef, overwrite=True)
     rows = 0
 
     def prepared() -> Iterator[Predictions]:
@@ -80,6 +114,8 @@ def write_predictions(
         else:
             for text in to_text(prepared()):
                 file.write(text.encode(errors="surrogateescape"))
+    if imageclef:
+        storage.write_bytes(_note_of(out), _digest(out))
     return rows
 
 
@@ -92,7 +128,11 @@ def read_label_names(source: storage.Location) -> dict[str, str]:
     with naming(source):
         # A header, if there is one, only names an id that no run has.
         text = read_text(source)
-        pairs = _json_pairs(text) if suffix_of(source) == ".json" else delimited.read_pairs(text)
+        pairs = (
+            _json_pairs(text)
+            if suffix_of(source) == ".json"
+            else delimited.read_pairs(text.encode())
+        )
         found: dict[str, str] = {}
         for label, name in pairs:
             if name := cells.clean_name(name):

@@ -16,7 +16,7 @@ from labelfleet.orchestrator.config.recipe import Recipe
 from labelfleet.orchestrator.data.alignment import align_targets
 from labelfleet.orchestrator.data.dataset import Dataset, Images
 from labelfleet.orchestrator.data.options import DataOptions
-from labelfleet.orchestrator.data.reading import read_dataset
+from labelfleet.orchestrator.data.selection import read_training_rows
 from labelfleet.orchestrator.features.images.copies import copy_groups
 from labelfleet.orchestrator.features.images.scan import usable_rows
 from labelfleet.orchestrator.features.joining import CONV_WITH_COLUMNS
@@ -48,7 +48,7 @@ IMAGE_WIDTH = 2000  # about that of a backbone's vectors
 class Problem:
     """The usable rows of DATA, then those of --valid."""
 
-    data: Dataset  # DATA as it was read
+    data: Dataset  # DATA as it was read, without rows that it marks for validation or test
     files: list[Dataset]
     targets: Targets
     rows: RowConstraints
@@ -99,16 +99,14 @@ def read_problem(
     skip_bad_images: bool = False,
 ) -> Problem:
     """`sources` are DATA and, unless it is missing or None, --valid."""
-    data = read_dataset(sources[0], columns, on_disk=True)
+    files = read_training_rows(sources, columns)
+    data = files[0]
     _check_learnable(data)
     is_tags = _targets(data).schema.is_tags
     check_keys_for_data(recipe, has_images=data.images is not None, is_tags=is_tags)
     if recipe.reads_maps and data.table is not None:
         raise UserError(CONV_WITH_COLUMNS)
-    files, usable, skipped = [data], [], []
-    if len(sources) > 1 and sources[1] is not None:
-        own = DataOptions(images=columns.images)
-        files.append(read_dataset(sources[1], own, data.layout, on_disk=True))
+    usable, skipped = [], []
     for file in files:
         kept, rows = usable_rows(file, workspace, skip_bad_images)
         usable.append(kept)

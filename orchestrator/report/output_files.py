@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from labelfleet.orchestrator import storage
 from labelfleet.orchestrator.data.cells import safe_cell
-from labelfleet.workers.errors import UserError
+from labelfleet.orchestrator.data.outputs import check_file, has_columns, head_of
 
 REVIEW_COLUMNS = ("id", "label", "given", "score")
 SUFFIXES = {"evaluation": (".html",), "review": (".csv", ".parquet", ".html")}
@@ -20,25 +20,12 @@ def suffix_of(out: storage.Location) -> str:
 
 
 def check_destination(flag: str, out: storage.Location, kind: str, overwrite: bool) -> None:
-    if suffix_of(out) not in SUFFIXES[kind] or storage.is_folder(out):
-        raise UserError(f"{flag} {out} must be a file that ends in {', '.join(SUFFIXES[kind])}.")
-    if not overwrite and storage.is_file(out) and not _is_earlier(out, kind):
-        raise UserError(f"{flag} {out} is no earlier {kind}; add --overwrite to replace it.")
+    def is_earlier(out: storage.Location) -> bool:
+        if suffix_of(out) != ".html":
+            return has_columns(out, REVIEW_COLUMNS)
+        return f'<meta name="generator" content="labelfleet {kind}">'.encode() in head_of(out)[:400]
 
-
-def _is_earlier(out: storage.Location, kind: str) -> bool:
-    from pyarrow import parquet
-
-    with storage.open_input(out) as file:
-        if suffix_of(out) == ".parquet":
-            try:
-                return tuple(parquet.read_schema(file).names) == REVIEW_COLUMNS
-            except pa.ArrowInvalid:
-                return False
-        start = file.read(400)
-    if suffix_of(out) == ".csv":
-        return start.splitlines()[:1] == [",".join(REVIEW_COLUMNS).encode()]
-    return f'<meta name="generator" content="labelfleet {kind}">'.encode() in start
+    check_file(out, flag, SUFFIXES[kind], overwrite, is_earlier, f"an earlier {kind}")
 
 
 def write_table(columns: dict[str, list[Any]], out: storage.Location) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from labelfleet.orchestrator.data.dataset import Dataset
 from labelfleet.orchestrator.data.options import DataOptions
-from labelfleet.orchestrator.data.reading import read_dataset
+from labelfleet.orchestrator.data.selection import read_test_rows
 from labelfleet.orchestrator.features.images.scan import usable_rows
 from labelfleet.orchestrator.features.tables.checks import check_columns
 from labelfleet.orchestrator.features.workspace import Workspace
@@ -36,7 +36,7 @@ class LabelledRows:
         cls, run: StoredRun, source: Any, columns: DataOptions, workspace: Workspace, skip: bool
     ) -> "LabelledRows":
         """`skip` goes on without the images that cannot be read."""
-        data = read_dataset(source, columns, run.layout, on_disk=True)
+        data = read_test_rows(source, columns, run.layout)
         assert data.targets is not None
         check_columns(run.encoder, data)
         truth = in_scope(data.targets, run.fitted.schema, run.recipe)

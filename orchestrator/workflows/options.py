@@ -3,14 +3,14 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from labelfleet.orchestrator.config.options import described
 
 if TYPE_CHECKING:
     from labelfleet.orchestrator.config.recipe import Recipe
 
-Location: TypeAlias = str | os.PathLike[str]
+type Location = str | os.PathLike[str]
 SKIP_BAD_IMAGES = "Go on without images that cannot be read."
 THUMBNAILS = "Put small copies of some images in the report."
 LABEL_NAMES = "Pairs of a label and its readable name."
@@ -76,3 +76,4 @@ class OutputOptions:
     out: str | None = described(".csv, .parquet or .jsonl; default: stdout.", "FILE")
     imageclef: bool = described("Write an ImageCLEF submission.", default=False)
     label_names: str | None = described(LABEL_NAMES, "FILE")
+    overwrite: bool = described("Replace a file that is not predictions.", default=False)

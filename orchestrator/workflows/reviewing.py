@@ -1,7 +1,7 @@
 """`review`: the labels of a file that are likeliest to be wrong or missing."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -86,7 +86,8 @@ def review(
     if out is not None:
         check_destination("--out", out, "review", overwrite)
     with Workspace(resources) as workspace:
-        rows = LabelledRows.read(run, data, columns, workspace, skip_bad_images)
+        every_row = replace(columns, all_rows=True)
+        rows = LabelledRows.read(run, data, every_row, workspace, skip_bad_images)
         scores = _unbiased_scores(rows, workspace)
     suspects, names = find_suspects(scores, rows.truth), Names(rows.truth.schema, run.label_names)
     copies = disagreeing_copies(copy_groups([rows.data]), rows.truth) if rows.data.images else []

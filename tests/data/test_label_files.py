@@ -49,6 +49,7 @@ LAYOUTS = {
     "excel.csv": "\ufeffsep=;\r\nImage;Labels;\r\n"
     'a.jpg;"sky;sea";\r\nb.jpg;sky;\r\nc.jpg;;\r\n;;\r\n',
     "padded.csv": '# exported\nimage , labels\n a.jpg, "sky ; sea;"\n  \nb.jpg,sky\nc.jpg,',
+    "titled.csv": "Survey,\n\n" + CLEAN,
     "pandas.csv": ",labels,image\n0,sky;sea,a.jpg\n1,sky,b.jpg\n2,,c.jpg\n",
     "packed.CSV.gz": gzip.compress(CLEAN.encode()),
     "lines.jsonl": "".join(json.dumps(record) + "\n" for record in RECORDS),
@@ -113,7 +114,7 @@ def test_words_that_recombine_are_labels_and_a_fixed_phrase_is_one(tmp_path):
 
 def test_an_unclear_space_stops_and_the_answer_is_remembered(tmp_path):
     text = rows_of(["bare soil", "wet soil", "sea"])
-    with pytest.raises(UserError, match=r"'bare soil'.*--separator"):
+    with pytest.raises(UserError, match=r"--separator space .*'bare soil'.*\n.*--separator none"):
         read(tmp_path, text)
     for separator, expected in [("none", ["bare soil"]), ("space", ["bare", "soil"])]:
         layout = read(tmp_path, text, separator=separator).layout
@@ -169,7 +170,8 @@ def test_images_are_found_without_an_extension_and_in_the_usual_folders(tmp_path
     assert data.images == [str(tmp_path / "train/x.1.png"), str(tmp_path / "train/sub/y.JPG")]
     (tmp_path / "other").mkdir()
     assert (
-        read(tmp_path / "other", "id,labels\nx.1,a\n", layout=data.layout).images == data.images[:1]
+        read(tmp_path / "other", "id,labels\nx.1,a;b\n", layout=data.layout).images
+        == data.images[:1]
     )
     save_image(tmp_path / "train" / "x.1.jpg")
     with pytest.raises(UserError, match=r"x\.1\.jpg and x\.1\.png"):
@@ -213,7 +215,7 @@ BITS = "image,a,b\n" + "".join(f"{n}.jpg,{n % 2},1\n" for n in range(6))
         ("", "empty"),
         ("image,labels\n", "no data rows"),
         (b"image,labels\na.jpg,caf\xe9\n", "line 2 is not UTF-8"),
-        ("Survey,\n\n" + CLEAN, "first line"),
+        ("Survey,2024,May\n\n" + CLEAN, "line 3 has 2 cells"),
         (CLEAN + CLEAN, "row 4 repeats the header"),
         ('image,labels\na.jpg,"sky\nb.jpg,sea\n', "line 2 has a quote"),
         (CLEAN + "d.jpg,sea|sky\n", "--separator"),
@@ -226,7 +228,7 @@ BITS = "image,a,b\n" + "".join(f"{n}.jpg,{n % 2},1\n" for n in range(6))
     ],
 )
 def test_a_mistake_is_named_with_its_file(tmp_path, text, cause):
-    with pytest.raises(UserError, match=rf"labels\.csv: .*{cause}"):
+    with pytest.raises(UserError, match=rf"(?s)labels\.csv: .*{cause}"):
         read(tmp_path, text)
 
 

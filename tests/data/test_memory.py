@@ -24,7 +24,7 @@ KINDS = {
 def frame():
     random = np.random.default_rng(0)
     size, ward = random.normal(size=80).round(3), random.choice(["north", "south"], 80)
-    labels = [[w] + ["big"] * bool(s > 0) for s, w in zip(size, ward, strict=True)]
+    labels = [["any"] + ["big"] * bool(s > 0) for s in size]
     size[3] = np.nan
     ids = [f"r{row}" for row in range(80)]
     return pd.DataFrame({"id": ids, "size": size, "ward": ward, "labels": labels})

@@ -1,15 +1,18 @@
-"""A table's features: float64 columns with NaN for missing values, and text for categories."""
+"""A table's features: float64 with NaN for gaps, timestamps, and strings for the rest."""
 
 import logging
 import re
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
 from labelfleet.orchestrator.data import cells, limits
+from labelfleet.orchestrator.data.columns import dates, kinds
+from labelfleet.orchestrator.data.columns.names import TEXT, is_named
+from labelfleet.orchestrator.data.options import DataOptions
 from labelfleet.orchestrator.data.sheet import Sheet
 from labelfleet.workers.errors import UserError
 
@@ -22,29 +25,63 @@ _WORDS = {
 }
 _DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+([eE][+-]?[0-9]+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?")
+_FLAGS = {"category": "categorical", "text": "text", "date": "dates"}  # also the layout's keys
+_LOOKED_AT = 20_000
 _LARGEST = float(np.finfo(np.float32).max)
 
-Table: TypeAlias = pa.Table | sparse.csr_array
+type Table = pa.Table | sparse.csr_array
 
 
-def read_features(sheet: Sheet, names: list[str], categorical: list[str]) -> tuple[Table, Any]:
+def read_features(sheet: Sheet, names: list[str], options: DataOptions) -> tuple[Table, Any]:
     """A training file's features, and the JSON with which `match_features` reads later files."""
     if sheet.matrix_numbers is not None:
         numbers = sheet.matrix_numbers
         return _checked(sheet.matrix, numbers), {"numbers": [numbers.start, numbers.stop]}
-    if all(name in sheet.matrix_names and name not in categorical for name in names):
-        kept = {"names": names, "categorical": [], "sparse": True}
-        return match_features(sheet, kept), kept
+    nominal = [name for name, own in sheet.classes.items() if sorted(own) != ["0", "1"]]
+    given = dict.fromkeys(nominal, "category")
+    for kind, flag in _FLAGS.items():
+        given |= dict.fromkeys(sheet.select(getattr(options, flag), f"--{flag}"), kind)
+    if all(name in sheet.matrix_names and name not in given for name in names):
+        plain = {"names": names, "categorical": [], "sparse": True}
+        return match_features(sheet, plain), plain
     _check_dense_size(sheet, len(names))
+    kept: dict[str, Any] = {"names": names, "categorical": [], "sparse": False}
+    kept |= {"text": [], "dates": {}}
     columns = {}
     for name in names:
-        is_nominal = sheet.classes.get(name, ["0", "1"]) not in (["0", "1"], ["1", "0"])
-        columns[name] = _typed(sheet, name, True if is_nominal or name in categorical else None)
-    text = [name for name, column in columns.items() if cells.is_text(column)]
-    return _table(columns), {"names": names, "categorical": text, "sparse": False}
+        kind, column = given.get(name), sheet.column(name)
+        if kind == "date" or (kind is None and dates.looks_like_dates(column)):
+            columns[name], kept["dates"][name] = _dates(sheet, name, options.date_order)
+        elif kind is None and (values := _numbers(sheet, name, required=False)) is not None:
+            columns[name] = _finite(name, values)
+        elif kind == "text" or (kind is None and _is_text(sheet, name)):
+            columns[name] = sheet.text(name)
+            kept["text"].append(name)
+        else:
+            columns[name] = _categories(sheet, name)
+            kept["categorical"].append(name)
+            if name not in sheet.classes:
+                cells.warn_of_look_alikes(f"column {name!r}", columns[name].unique().to_pylist())
+    return _table(columns, kept), kept
 
 
-def match_features(sheet: Sheet, kept: dict[str, Any]) -> Table:
+def kinds_of(kept: dict[str, Any]) -> dict[str, str]:
+    """Number, date, category or text, for each column of a dense table."""
+    found = dict.fromkeys([] if is_sparse(kept) else kept["names"], "number")
+    for kind, key in _FLAGS.items():
+        found |= dict.fromkeys(kept.get(key, ()), kind)
+    return found
+
+
+def describe(kept: dict[str, Any]) -> list[str]:
+    """The columns of each kind, for people."""
+    found = kinds_of(kept)
+    plurals = {"number": "numbers", "date": "dates", "category": "categories", "text": "text"}
+    columns = {word: [n for n in found if found[n] == kind] for kind, word in plurals.items()}
+    return [f"{word}: {cells.listing(own, 4)}" for word, own in columns.items() if own]
+
+
+def match_features(sheet: Sheet, kept: dict[str, Any], date_order: str | None = None) -> Table:
     """A later file's features, by name, in the order and types of the training file."""
     if "numbers" in kept and sheet.matrix_numbers is not None:
         return _renumbered(sheet, range(*kept["numbers"]))
@@ -60,12 +97,17 @@ def match_features(sheet: Sheet, kept: dict[str, Any]) -> Table:
         assert sheet.matrix is not None
         return _checked(sheet.matrix[:, [sheet.matrix_names[name] for name in own_names]], names)
     if is_sparse(kept):
-        parts = (cells.to_numpy(_typed(sheet, name, False))[:, None] for name in own_names)
+        parts = (cells.to_numpy(_required_numbers(sheet, name))[:, None] for name in own_names)
         return sparse.hstack([sparse.csc_array(part) for part in parts], format="csr")
     _check_dense_size(sheet, len(names))
-    categorical = set(kept["categorical"])
-    pairs = zip(names, own_names, strict=True)
-    return _table({name: _typed(sheet, own, name in categorical) for name, own in pairs})
+    kind_of, columns = kinds_of(kept), {}
+    for name, own in zip(names, own_names, strict=True):
+        if kind_of[name] == "date":
+            columns[name], _ = _dates(sheet, own, date_order or kept["dates"][name])
+        else:
+            readers = {"number": _required_numbers, "category": _categories, "text": Sheet.text}
+            columns[name] = readers[kind_of[name]](sheet, own)
+    return _table(columns, kept)
 
 
 def feature_names(kept: dict[str, Any]) -> list[str]:
@@ -76,8 +118,13 @@ def is_sparse(kept: dict[str, Any]) -> bool:
     return bool(kept.get("sparse", True))
 
 
-def _table(columns: dict[str, pa.Array]) -> pa.Table:
-    return pa.Table.from_arrays(list(columns.values()), names=list(columns))
+def _table(columns: dict[str, pa.Array], kept: dict[str, Any]) -> pa.Table:
+    marks = {name: {"kind": "text"} for name in kept.get("text", ())}
+    arrays = [c.cast(pa.large_string()) if cells.is_text(c) else c for c in columns.values()]
+    fields = [
+        pa.field(n, a.type, metadata=marks.get(n)) for n, a in zip(columns, arrays, strict=True)
+    ]
+    return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
 
 
 def _check_dense_size(sheet: Sheet, width: int) -> None:
@@ -125,23 +172,43 @@ def _infinite(row: int, name: str) -> UserError:
     )
 
 
-def _typed(sheet: Sheet, name: str, is_categorical: bool | None) -> pa.Array:
-    numbers = None if is_categorical else _numbers(sheet, name, required=is_categorical is False)
-    if numbers is None:
-        coded = sheet.coded(name)
-        if is_categorical is None and len(coded.values) > max(3, 0.9 * sheet.rows):
-            logger.warning(
-                "Nearly every row has its own text in column %r, which is read as a category and "
-                "so says little. Leave it out with --ignore.",
-                name,
-            )
-        if name not in sheet.classes:
-            cells.warn_of_look_alikes(f"column {name!r}", coded.values)
-        return cells.strings(coded.values).take(cells.from_numpy(coded.codes))
+def _finite(name: str, numbers: np.ndarray) -> pa.Array:
     too_large = np.abs(numbers) > _LARGEST
     if too_large.any():
         raise _infinite(int(too_large.argmax()) + 1, name)
     return cells.from_numpy(numbers)
+
+
+def _required_numbers(sheet: Sheet, name: str) -> pa.Array:
+    numbers = _numbers(sheet, name, required=True)
+    assert numbers is not None
+    return _finite(name, numbers)
+
+
+def _categories(sheet: Sheet, name: str) -> pa.Array:
+    coded = sheet.coded(name)
+    return cells.take(cells.strings(coded.values), coded.codes)
+
+
+def _dates(sheet: Sheet, name: str, order: str | None) -> tuple[pa.Array, str | None]:
+    column = sheet.column(name)
+    if kinds.share(sheet, name, r"^[0-9]{9,10}(\.[0-9]*)?$") > 0.8:  # Unix seconds
+        milliseconds = cells.to_numpy(_required_numbers(sheet, name)) * 1000
+        return pa.array(milliseconds.astype("datetime64[ms]")), order
+    return dates.read_dates(name, column, order)
+
+
+def _is_text(sheet: Sheet, name: str) -> bool:
+    """Free text has several words in a cell and many different cells; categories recur."""
+    column = sheet.text(name)
+    column = cells.take(column, np.arange(0, len(column), len(column) // _LOOKED_AT + 1))
+    values = column.unique()
+    wordy = cells.matches(values, rf"\S\s+\S+\s+\S|{kinds.UNSPACED}{{5}}").mean() > 0.5
+    spaced = cells.matches(values, rf"\S\s+\S|{kinds.UNSPACED}{{2}}").mean() > 0.5
+    are_distinct = len(values) > 0.5 * cells.matches(column, ".").sum()
+    if wordy or (spaced and is_named(TEXT, name)):
+        return bool(are_distinct or len(values) > 50)
+    return bool(spaced and are_distinct and len(values) > 20)
 
 
 def _numbers(sheet: Sheet, name: str, required: bool) -> np.ndarray | None:
@@ -149,6 +216,8 @@ def _numbers(sheet: Sheet, name: str, required: bool) -> np.ndarray | None:
     column = sheet.column(name)
     with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
         return cells.to_numpy(column.cast(pa.float64(), safe=False), np.nan)
+    if not required and kinds.share(sheet, name, r"\pL.*\s.*\pL") > 0.5:
+        return None  # spares parsing each of a million sentences
     coded = sheet.coded(name)
     values = _without_commas(name, coded)
     parsed = [_number(value) for value in values]

@@ -1,14 +1,10 @@
-"""A column that lists each row's labels."""
+"""A column that lists each row's labels, or has one label of an image on each row."""
 
-import ast
-import csv
-import itertools
-import json
-import logging
 import re
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,182 +12,189 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from labelfleet.orchestrator.data import cells, limits
+from labelfleet.orchestrator.data.choice import Candidate, Evidence, choose
+from labelfleet.orchestrator.data.columns import kinds, label_cells, names, separators
+from labelfleet.orchestrator.data.columns.roles import Roles
+from labelfleet.orchestrator.data.options import DataOptions
+from labelfleet.orchestrator.data.sheet import Sheet
+from labelfleet.orchestrator.data.structured import labels_in
 from labelfleet.workers.errors import UserError
 from labelfleet.workers.targets import Targets
 
-logger = logging.getLogger(__name__)
-
-MARKS = "\t;|,\n"  # the first that occurs is the separator
-NONE = ""
-_TYPED = {"space": " ", "tab": "\t", "\\t": "\t", "none": NONE}
-_BRACKETED = r"""^(\[[^\[\]]*\]|\{[^{}]*\}|[\[({]\s*['"](?s:.*)[\])}]|set\(\))$"""
-_STRING = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
+_FRAGMENT = re.compile(r"""\[[^\]]*|\{[^}]*|(tensor|array)\([^)]*|-?[0-9]+\.""", re.DOTALL)
+_CONFIDENCES = {"present": 1.0, "absent": 0.0, "minus_one": 0.0, "blank": 1.0}
+_CONFIDENCE_WORDS = {"present": 1.0, "positive": 1.0, "absent": 0.0, "negative": 0.0}
 
 
-def typed_separator(text: str) -> str:
-    return _TYPED.get(text.lower(), text)
+@dataclass
+class Labels:
+    targets: Targets
+    layout: dict[str, Any]  # what a later file needs to be read alike
+    notes: list[str] = field(default_factory=list)
+    rows: np.ndarray | None = None  # in a file of pairs, the first row of each image
 
 
-def describe_separator(separator: str) -> str:
-    words = {" ": "split at spaces", "\t": "split at tabs", NONE: "one label a cell"}
-    return words.get(separator, f"split at {separator!r}")
-
-
-def is_bracketed(text: cells.Column) -> np.ndarray:
-    return cells.matches(text, _BRACKETED)
-
-
-def find_separator(
-    text: pa.Array, ids_repeat: bool, usual: str | None = None, inside_labels: str = ""
-) -> str:
-    """`usual` and `inside_labels` are what the training file showed, if this is a later one."""
-    text = text.take(cells.from_numpy(np.flatnonzero(~is_bracketed(text))))
-    counts = {
-        mark: int(cells.to_numpy(pc.match_substring(text, mark)).sum())
-        for mark in dict.fromkeys([*MARKS, " ", usual or " "])
-    }
-    if usual and usual != " " and counts[usual]:
-        return usual
-    marks = [mark for mark in MARKS if counts[mark] and mark not in inside_labels]
-    if marks == [","] and ids_repeat and 2 * counts[","] < len(text):
-        return NONE  # one row a pair, with the odd label such as "Pneumonia, viral"
-    if marks:
-        _refuse_mixed(text, marks, counts)
-        return marks[0]
-    if not counts[" "] or " " in inside_labels:
-        return NONE
-    return " " if usual == " " else _space_or_none(text, ids_repeat)
-
-
-def _refuse_mixed(text: pa.Array, marks: list[str], counts: dict[str, int]) -> None:
-    if len(marks) == 1:
-        return
-    labels = set(cells.Coded.of(pc.split_pattern(text, marks[0]).flatten()).values)
-    for mark in marks[1:]:
-        joined = sorted(label for label in labels if mark in label)
-        suspects = [x for x in joined if all(part.strip() in labels for part in x.split(mark))]
-        if suspects or (joined and counts[mark] > 5 * counts[marks[0]]):
-            raise UserError(
-                f"both {marks[0]!r} and {mark!r} seem to separate labels, as in "
-                f"{(suspects or joined)[0]!r}. Use one throughout, or name it with --separator."
-            )
-
-
-def _space_or_none(text: pa.Array, ids_repeat: bool) -> str:
-    """Words that recombine are labels; words that always come together are one label."""
-    phrases = [cell.split() for cell in pc.unique(text).to_pylist() if cell]
-    uses = Counter(word for phrase in phrases for word in set(phrase))
-    are_codes = all(re.search("[0-9]", word) for word in uses)
-    if are_codes:
-        return " "
-    if len(uses) < len(phrases) and not ids_repeat:
-        _warn_of_phrases(phrases, uses)
-        return " "
-    if ids_repeat:
-        return NONE
-    if max(uses.values()) == 1 and len(text) >= 2 * len(phrases):
-        return NONE
-    if uses.total() >= 3 * len(phrases) and uses.total() >= 1.5 * len(uses):
-        _warn_of_phrases(phrases, uses)
-        return " "
-    example = " ".join(next(phrase for phrase in phrases if len(phrase) > 1))
-    raise UserError(
-        f"{example[:60]!r} could be one label or several. Pass --separator space to split at "
-        "spaces, or --separator none to keep each cell whole."
-    )
-
-
-def _warn_of_phrases(phrases: list[list[str]], uses: Counter[str]) -> None:
-    neighbours = Counter(pair for phrase in phrases for pair in itertools.pairwise(phrase))
-    fixed = [f"{a} {b}" for (a, b), n in neighbours.items() if 2 < n == uses[a] == uses[b]]
-    if fixed:
-        logger.warning(
-            "Labels are split at spaces, even in %s, whose words never occur apart. If that is "
-            "one label, put ';' between labels.",
-            cells.listing(fixed),
-        )
-
-
-def join_slots(columns: Sequence[pa.Array]) -> pa.Array | None:
-    """Lists from columns such as `label1`, `label2`, if they draw distinct words from one stock."""
-    rows = [list(filter(None, row)) for row in zip(*(c.to_pylist() for c in columns), strict=True)]
-    first, *others = (set(column.unique().to_pylist()) - {""} for column in columns)
-    shared = [word for word in first & set().union(*others) if cells.natural_order(word)[0]]
-    if shared and all(len(set(row)) == len(row) for row in rows):
-        return cells.string_lists(rows)
-    return None
-
-
-def split_cells(text: pa.Array, separator: str) -> pa.Array:
-    """Lists of labels. A cell that is a Python or JSON list is read as one."""
-    bracketed = is_bracketed(text)
-    if not bracketed.any():
-        if separator == " ":
-            return pc.utf8_split_whitespace(text)
-        if separator:
-            return pc.split_pattern(text, separator)
-        return pa.LargeListArray.from_arrays(cells.from_numpy(np.arange(len(text) + 1)), text)
-    lists = []
-    for row, (cell, is_list) in enumerate(zip(text.to_pylist(), bracketed, strict=True), 1):
-        if is_list:
-            lists.append(_list_items(cell, row))
+def read_label_lists(
+    sheet: Sheet, roles: Roles, options: DataOptions, layout: dict[str, Any] | None
+) -> Labels:
+    name, known = str(roles.labels), layout or {}
+    lists, separator, how = sheet.column(name), None, "lists"
+    is_predictions = sheet.names == ["id", "labels", "scores"]
+    if cells.is_scalar(lists):
+        text = sheet.text(name)
+        if options.separator is not None:
+            separator = separators.typed_separator(options.separator)
+        elif name in sheet.class_names:
+            separator = separators.NONE
+        elif is_predictions:
+            separator = ";"
         else:
-            lists.append(cell.split(separator) if separator else [cell])
-    return cells.string_lists(lists)
+            has_spaces = bool(roles.image and cells.occurring(text, " ,"))
+            context = separators.Context(
+                has_spaces
+                and not cells.occurring(text, ";|\t")
+                and sheet.repeats(str(roles.image)),
+                names.is_named(names.ONE_LABEL, name),
+                known.get("separator"),
+                known.get("inside_labels", ""),
+            )
+            separator = separators.find_separator(text, context)
+        lists = label_cells.split_cells(text, separator)
+        if separator or not label_cells.is_bracketed(text[:1000]).any():
+            how = separators.describe(separator)
+    elif not (cells.is_list(lists) and cells.is_scalar(pc.list_flatten(lists[:0]))):
+        lists = _from_objects(name, lists)
+    notes, rows, owners = [f"labels from {name!r}, {how}"], None, None
+
+    if roles.image and how == separators.describe(separators.NONE):
+        images, owners = sheet.distinct(roles.image)
+        if len(images) < sheet.rows:
+            rows = cells.first_rows(owners)
+            notes.append(f"{sheet.rows:,} pairs of an image and a label, joined by image")
+        pattern = names.CERTAINTY if rows is None else names.CONFIDENCE
+        for column in (n for n in sheet.names if names.is_named(pattern, n) and n != name):
+            if (counts := _confident(sheet, column, options, known, notes)) is not None:
+                owners = np.where(counts, owners, -1)
+                roles.used.append(column)
+    size = sheet.rows if rows is None else len(rows)
+    coded = _coded_labels(lists, is_checked=separator is not None and not is_predictions)
+    targets = _to_tags(lists, coded, owners, size, sheet.vocabulary)
+    if sheet.unsure is not None:
+        targets = _with_unsure(targets, sheet.unsure)
+    if not targets.schema.names and layout is None:
+        raise UserError(f"column {name!r} holds no labels. Name another with --labels.")
+    found = {"tags": True, "separator": separator, "pairs": rows is not None}
+    return Labels(targets, found | {"min_confidence": options.min_confidence}, notes, rows)
 
 
-def _list_items(cell: str, row: int) -> list[str]:
-    inner = cell.removeprefix("set")[1:-1]
-    if "'" not in inner and '"' not in inner:
-        return re.split("[,;]", inner) if re.search("[,;]", inner) else inner.split()
-    if "\\" not in inner and '"' not in inner:  # the usual Python list, without a parser's cost
-        parts = inner.split("'")
-        if len(parts) % 2 and not "".join(parts[0::2]).strip(", \n"):
-            return parts[1::2]
-    with suppress(ValueError, RecursionError):
-        items = json.loads(cell)
-        if all(isinstance(item, str | int) for item in items):
-            return [str(item) for item in items]
-    if cell.startswith("{") and "'" not in inner and ":" not in inner:  # PostgreSQL's arrays
-        return next(csv.reader([inner.replace("\n", " ")], skipinitialspace=True))
-    # NumPy prints lists without commas, where Python would join the strings.
-    if not re.sub(r"np\.str_\(|[,\s)]", "", re.sub(_STRING, "", inner)):
-        with suppress(ValueError, SyntaxError):
-            return [ast.literal_eval(item) for item in re.findall(_STRING, inner)]
-    raise UserError(f"data row {row} is not a sound list of labels: {cell[:60]!r}.")
+def _from_objects(name: str, column: cells.Column) -> pa.Array:
+    with suppress(ValueError, TypeError, AttributeError):
+        if column.null_count < len(column):
+            return cells.string_lists(map(labels_in, cells.each(column)))
+    raise UserError(f"column {name!r} holds nested values. Give a flat list of labels a row.")
 
 
-def to_tags(
-    lists: cells.Column, owners: np.ndarray, rows: int, vocabulary: Sequence[str] | None = None
+def _confident(
+    sheet: Sheet, name: str, options: DataOptions, known: dict[str, Any], notes: list[str]
+) -> np.ndarray | None:
+    """(rows,) whether each pair counts; None if the column holds no confidences."""
+    coded = sheet.coded(name)
+    try:
+        spelled = (_CONFIDENCE_WORDS.get(v.lower(), v.rstrip("%")) for v in coded.values)
+        meanings = zip(map(kinds.meaning, coded.values), spelled, strict=True)
+        values = np.array([_CONFIDENCES.get(str(meaning), v) for meaning, v in meanings], float)
+    except ValueError:
+        return None
+    least = (
+        known.get("min_confidence") if options.min_confidence is None else options.min_confidence
+    )
+    if least is None:
+        top = 1 if values.max() <= 1 else 100 if values.max() > 10 else values.max()
+        lowest = float(values[values > 0].min(initial=top))
+        candidates = [
+            Candidate(least, Evidence.FAIR, f"--min-confidence {least:g}", reason)
+            for least, reason in ((lowest, "all above 0"), (max(lowest, top / 2), "the likely"))
+        ]
+        least = choose(f"some pairs have a low {name!r}, and may not count.", candidates)
+    notes.append(f"pairs count from a {name!r} of {least:g} (--min-confidence)")
+    return np.asarray((values >= least)[coded.codes])
+
+
+def _coded_labels(lists: cells.Column, is_checked: bool) -> cells.Coded:
+    coded = cells.Coded.of(pc.list_flatten(lists))
+    fix = "Check --labels and --separator."
+    limits.check_limit("labels", len(coded.values), limits.MAX_LABELS, fix)
+    if all(re.fullmatch(r"(-?[0-9]+(\.0*)?(e\+00)?|True|False)?", v) for v in coded.values):
+        spellings = {"True": "1", "False": "0"} if len(coded.codes) > len(lists) else {}
+        return coded.renamed([spellings.get(v, v.partition(".")[0]) for v in coded.values])
+    if is_checked and (fragment := next(filter(_FRAGMENT.fullmatch, coded.values), None)):
+        raise UserError(
+            f"{fragment[:60]!r} would be a label, but is a piece of a list, vector or object "
+            "that is cut short or damaged. Export the column again, or name another with --labels."
+        )
+    return coded.renamed([cells.clean_name(value) for value in coded.values])
+
+
+def _to_tags(
+    lists: cells.Column,
+    coded: cells.Coded,
+    owners: np.ndarray | None,
+    rows: int,
+    vocabulary: Sequence[str] | None,
 ) -> Targets:
     """Cell i's labels go to row `owners[i]`, or nowhere if that is -1."""
-    lists = cells.whole(lists)
-    if not cells.is_scalar(items := lists.flatten()):
-        raise UserError("the label column holds nested values. Give a flat list of labels a row.")
     lengths = cells.to_numpy(pc.list_value_length(lists))
-    coded = cells.Coded.of(items)
-    limits.check_limit(
-        "labels", len(coded.values), limits.MAX_LABELS, "Check --labels and --separator."
-    )
-    are_whole = all(re.fullmatch(r"(-?[0-9]+(\.0)?)?", value) for value in coded.values)
-    clean = cells.category_name if are_whole else cells.clean_name
-    coded = coded.renamed([clean(value) for value in coded.values])
-    if set(coded.values) == {"0", "1"} and lengths.min() == lengths.max() > 2:
-        # Indicator vectors such as [0, 1, 1]: the labels are the positions.
-        names = [str(position) for position in range(lengths[0])]
-        is_one = coded.codes == coded.values.index("1")
-        columns = np.where(is_one, np.arange(len(items)) % len(names), -1)
+    if vocabulary is None and (width := _vector_width(coded, lengths)):
+        titles = [str(position) for position in range(width)]
+        is_one = coded.positions(["1"]) == 0
+        columns = np.where(is_one, np.arange(len(is_one), dtype=np.int32) % width, -1)
     else:
         found = sorted(filter(None, coded.values), key=cells.natural_order)
-        names = found if vocabulary is None else list(vocabulary)
-        if undeclared := sorted(set(found).difference(names)):
+        titles = found if vocabulary is None else list(vocabulary)
+        if undeclared := sorted(set(found).difference(titles)):
             raise UserError(
-                f"labels {cells.listing(undeclared)} are not among the {len(names):,} that the "
+                f"labels {cells.listing(undeclared)} are not among the {len(titles):,} that the "
                 "file declares."
             )
         cells.warn_of_look_alikes("the labels", found)
-        columns = coded.positions(names)
-    owners = np.repeat(owners.astype(np.int32), lengths)
-    kept = (columns >= 0) & (owners >= 0)
-    entries = (np.ones(kept.sum(), bool), (owners[kept], columns[kept]))
-    return Targets.from_tags(names, sparse.coo_array(entries, shape=(rows, len(names))))
+        columns = coded.positions(titles)
+    owners = np.arange(rows, dtype=np.int32) if owners is None else owners.astype(np.int32)
+    owners = np.repeat(owners, lengths)
+    if not (kept := (columns >= 0) & (owners >= 0)).all():
+        owners, columns = owners[kept], columns[kept]
+    entries = (np.ones(len(owners), bool), (owners, columns))
+    return Targets.from_tags(titles, sparse.coo_array(entries, shape=(rows, len(titles))))
+
+
+def _vector_width(coded: cells.Coded, lengths: np.ndarray) -> int:
+    """That of indicator vectors such as [0, 1, 1], whose positions are the labels; else 0."""
+    values = [value for value in coded.values if value]
+    if not all(re.fullmatch(r"nan|-?[0-9]*\.?[0-9]+(e[-+][0-9]+)?", value) for value in values):
+        return 0
+    filled = lengths[lengths > 0] if "" not in coded.values else lengths[lengths > 1]
+    width = int(np.median(filled)) if len(filled) else 0
+    if width < 2 or np.mean(filled == width) < 0.8:
+        return 0
+    are_bits = set(values) <= {"0", "1"}
+    if are_bits and (filled == width).all():
+        return width
+    if are_bits:
+        row = np.argmax((lengths != width) & (lengths > 1)) + 1
+        raise UserError(f"the labels are 0/1 vectors of length {width}, but not in data row {row}.")
+    if len(values) < width or any("." in value for value in values if value.startswith("0")):
+        odd = [value for value in values if value not in ("0", "1")]
+        raise UserError(
+            f"the labels are vectors, but hold {cells.listing(odd, 3)}. Write only 0 and 1, or "
+            "one column a label."
+        )
+    return 0
+
+
+def _with_unsure(targets: Targets, unsure: cells.Column) -> Targets:
+    coded = _coded_labels(unsure, is_checked=False)
+    titles = sorted({*targets.schema.names, *coded.values} - {""}, key=cells.natural_order)
+    unknown = _to_tags(unsure, coded, None, len(targets), titles).positives
+    rows, columns = targets.positives.nonzero()
+    columns = cells.Coded(list(targets.schema.names), columns).positions(titles)
+    present = sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), shape=unknown.shape)
+    return Targets.from_tags(titles, present, unknown > present)

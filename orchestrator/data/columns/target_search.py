@@ -1,131 +1,119 @@
-"""Finds the labels or targets of a file that does not declare them."""
+"""The readings of a file that does not declare its labels, each with its evidence."""
 
-import re
-
-import numpy as np
+import shlex
+from collections.abc import Iterator
 
 from labelfleet.orchestrator.data import cells
-from labelfleet.orchestrator.data.columns import label_lists, names
+from labelfleet.orchestrator.data.choice import Candidate, Evidence, choose
+from labelfleet.orchestrator.data.columns import kinds, names
 from labelfleet.orchestrator.data.columns.names import is_named
 from labelfleet.orchestrator.data.columns.roles import Roles
-from labelfleet.orchestrator.data.columns.target_columns import is_flag_column, is_measurement
-from labelfleet.orchestrator.data.sheet import SAMPLE_ROWS, Sheet
+from labelfleet.orchestrator.data.options import cells_of
+from labelfleet.orchestrator.data.sheet import FORMATS, Sheet
 from labelfleet.workers.errors import UserError
 
-_BIT = r"^[01](\.0)?$"
+WEAK, FAIR, STRONG = Evidence
+Reading = Candidate[tuple[str, list[str]]]  # "labels" or "targets", and the columns
 
 
 def find_targets(roles: Roles, sheet: Sheet) -> None:
-    free = roles.free(sheet)
-    is_flag = {name: name in sheet.columns and is_flag_column(sheet.columns[name]) for name in free}
-    if roles.image:
-        free = [name for name in free if is_flag[name] or not is_named(names.REMARK, name)]
-    elif "scores" in free and len(free) == 2:  # predictions
-        roles.ignored.append(free.pop(free.index("scores")))
-    # The label column of a file whose rows have none is blank throughout, like a 0/1 column.
-    named = [
-        name
-        for name in free
-        if name in sheet.columns
-        and is_named(names.LABEL_LIST, name)
-        and not (is_flag[name] and sum(is_flag.values()) > 1)
-    ]
-    lists = named or [name for name in free if not is_flag[name] and _holds_lists(sheet, name)]
-    if len(lists) > 1:
-        raise UserError(
-            f"more than one column could hold the labels: {cells.listing(lists)}. "
-            "Name one with --labels, or one column a target with --targets."
-        )
-    single = [name for name in free if is_named(names.ONE_LABEL, name) and name in sheet.columns]
-    numbered = [name for name in free if is_named(names.TARGET, name)]
-    flags = [name for name in free if is_flag[name]]
-    only_ids = roles.image or (
-        roles.id
-        and not roles.features
-        and len(free) in (1, len(flags))
-        and not 1 < len(numbered) < len(free)
-    )
-    slots = [name for name in free if is_named(names.SLOT, name) and not is_flag[name]]
-    if len(slots) > 1 and not lists:
-        joined = label_lists.join_slots([sheet.text(name) for name in slots])
-        if joined is not None:
-            named = lists = [f"{slots[0]}..{slots[-1]}"]
-            sheet.columns[lists[0]] = joined
-            roles.ignored += slots
-
-    if named or (lists and (roles.image or len(numbered) < 2)):
-        roles.labels = lists[0]
-    elif roles.image and len(single) == 1 and sheet.repeats(roles.image):
-        roles.labels = single[0]
-    elif only_ids and len(free) == 1 and not flags:
-        roles.labels = free[0]
-    elif roles.image and len(single) > 1 and sheet.repeats(roles.image):
-        pass  # pairs, with the label in one of several columns
-    elif only_ids and _is_tags_with_context(sheet, flags, [n for n in free if not is_flag[n]]):
-        roles.targets = flags
-    elif only_ids and len(numbered) < 2:
-        roles.targets = [name for name in free if is_flag[name] or _holds_classes(sheet, name)]
-    elif len(numbered) > 1:
-        roles.targets = numbered
-    elif len(single) == 1 and not is_flag[single[0]]:
-        roles.labels = single[0]
-    elif 2 <= len(flags) < len(free) + bool(roles.features) and flags in (
-        free[: len(flags)],
-        free[-len(flags) :],
-    ):
-        # A `smoker` of yes and no beside labels of 0 and 1 is hardly one of them.
-        in_words = {
-            bool(cells.matches(sheet.sample(name), "[a-z]{2}").mean() > 0.5) for name in flags
-        }
-        roles.targets = flags if len(in_words) == 1 else []
-    if not (roles.labels or roles.targets):
+    question = "more than one choice of columns could hold the labels."
+    reading = choose(question, _readings(sheet, roles))
+    if reading is None:
         raise UserError(
             "cannot tell which columns hold the labels. Name a column of label lists with "
-            "--labels, or one column a target with --targets A,B,C. "
-            f"The columns are {cells.listing(sheet.names, 20)}."
+            "--labels, or one column a target with --targets A,B,C. The columns are "
+            f"{cells.listing(sheet.names, 20)}." + f" {FORMATS}" * (len(sheet.names) == 1)
         )
+    if reading[0] == "labels":
+        roles.set_labels(sheet, reading[1])
+    else:
+        roles.targets = reading[1]
 
 
-def _is_tags_with_context(sheet: Sheet, flags: list[str], others: list[str]) -> bool:
-    """Whether the columns beside the 0/1 ones only describe the image, as an age does."""
-    if len(flags) <= max(2, len(others)):
-        return False
-    if any(2 * cells.matches(sheet.sample(n), _BIT).sum() > len(sheet.sample(n)) for n in others):
-        return False  # classes 0, 1 and 2 are a target too
-    return len(flags) >= 5 * len(others) or any(
-        is_named(names.CONTEXT, name) or not _holds_classes(sheet, name) for name in others
+def _reading(role: str, columns: list[str], evidence: Evidence, reason: str) -> Reading:
+    return Candidate(
+        (role, columns), evidence, f"--{role} {shlex.quote(cells_of(columns))}", reason
     )
 
 
-def copies_of_labels(roles: Roles, sheet: Sheet) -> list[str]:
-    """0/1 columns that repeat the label lists, and would give the answers away as features."""
-    if not roles.labels:
-        return []
-    listed = [str(cell) for cell in sheet.held(roles.labels)[:SAMPLE_ROWS].to_pylist()]
-    everything, copies = "\n".join(listed), []
-    for name in roles.free(sheet):
-        if name in sheet.columns and name in everything and is_flag_column(sheet.columns[name]):
-            ones = cells.matches(sheet.sample(name), r"^(1(\.0)?|true|yes|x)$")
-            label = re.compile(rf"(^|[\s;,|'\"\[]){re.escape(name)}($|[\s;,|'\"\]])")
-            if ones.tolist() == [bool(label.search(cell)) for cell in listed]:
-                copies.append(name)
-    return copies
+def _readings(sheet: Sheet, roles: Roles) -> Iterator[Reading]:
+    free = roles.free(sheet)
+    is_flag = {n: n in sheet.columns and kinds.is_flag_column(sheet.columns[n]) for n in free}
+    free = [n for n in free if is_flag[n] or not (roles.image and is_named(names.REMARK, n))]
+    free = kinds.without_codes(sheet, free)
+    flags, others = [n for n in free if is_flag[n]], [n for n in free if not is_flag[n]]
+    dense = [name for name in free if name in sheet.columns]
+    lists = [name for name in others if kinds.holds_lists(sheet, name)]
+    singles = [name for name in dense if is_named(names.ONE_LABEL, name)]
+    slots = kinds.slots(sheet, others)
+
+    for name in dense:
+        if is_named(names.LABEL_LIST, name) and not (is_flag[name] and len(flags) > 1):
+            evidence = STRONG if kinds.has_values(sheet, name) else WEAK
+            yield _reading("labels", [name], evidence, "named like a list of labels")
+    for name in lists:
+        yield _reading("labels", [name], STRONG if name in singles else FAIR, "it holds lists")
+    if slots:
+        yield _reading("labels", slots, STRONG, "they draw labels from one stock")
+    numbered = [n for n in free if is_named(names.TARGET, n) and n not in slots]
+    if len(numbered := [n for n in numbered if is_flag[n] or kinds.may_be_target(sheet, n)]) > 1:
+        yield _reading("targets", numbered, STRONG, "named like targets")
+
+    listed = "\n".join(str(sheet.held(name)[:1000].to_pylist()) for name in lists)
+    flags = [name for name in flags if len(name) < 3 or name not in listed]
+    others = [name for name in others if name not in lists and name not in slots]
+    if roles.image:
+        yield from _beside_images(sheet, roles.image, flags, others, singles)
+        return
+    for name in singles:
+        is_last_class = name == free[-1] and is_named("class", name)
+        evidence = STRONG if is_named(names.THE_LABEL, name) or is_last_class else FAIR
+        yield _reading("targets" if is_flag[name] else "labels", [name], evidence, "its name")
+    rest = [name for name in free if not kinds.is_prose(sheet, name)] or free
+    if len(rest) == 1 and (roles.id or roles.features or rest != free):
+        yield _reading("targets" if flags else "labels", rest, FAIR, "the only column left")
+    elif flags != free or roles.id or roles.features:
+        yield from _blocks(sheet, [name for name in free if name not in singles], set(flags))
 
 
-def _holds_lists(sheet: Sheet, name: str) -> bool:
-    column = sheet.columns.get(name)
-    if column is None or name in sheet.classes:
-        return False
-    if cells.is_list(column):
-        return cells.is_scalar(cells.whole(column[:0]).flatten())
-    sample = sheet.sample(name)
-    found = cells.matches(sample, r"\S\s*[;|]\s*\S") | label_lists.is_bracketed(sample)
-    return bool(len(sample) and np.mean(found) >= 0.1)
+def _beside_images(
+    sheet: Sheet, image: str, flags: list[str], others: list[str], singles: list[str]
+) -> Iterator[Reading]:
+    classes = [name for name in others if kinds.holds_classes(sheet, name)]
+    if len(alone := classes or others) == 1 and not flags:
+        yield _reading("labels", alone, FAIR if alone[0] in singles else WEAK, "the only one left")
+        return
+    if classes and sheet.repeats(image):
+        for name in (n for n in classes if kinds.varies_within(sheet, n, image)):
+            evidence = STRONG if name in singles else FAIR
+            yield _reading("labels", [name], evidence, "one row for each image and label")
+    named = [name for name in classes if is_named(names.THE_LABEL, name)]
+    for name in named:
+        yield _reading("labels", [name], FAIR, "its name")
+    # Many 0/1 columns are tags, and a few others beside them, such as an age, describe the image.
+    has_context = len(flags) >= 5 * len(others) or any(
+        is_named(names.CONTEXT, name) or name not in classes for name in others
+    )
+    has_third_class = any(kinds.is_mostly_bits(sheet, name) for name in others)
+    if not others and flags:
+        yield _reading("targets", flags, FAIR if len(flags) > 1 else WEAK, "0/1 columns")
+    elif len(flags) > max(2, len(others)) and has_context and not has_third_class:
+        yield _reading("targets", flags, FAIR, "0/1 columns")
+    if every := list(filter({*flags, *classes}.__contains__, sheet.names)):
+        yield _reading("targets", every, FAIR if named else WEAK, "every column of classes")
 
 
-def _holds_classes(sheet: Sheet, name: str) -> bool:
-    """Not measurements, nor text that is each row's own."""
-    if not cells.is_scalar(sheet.column(name)):
-        return False
-    coded = sheet.coded(name)
-    return not is_measurement(coded) and len(coded.values) <= max(20, 0.9 * sheet.rows)
+def _blocks(sheet: Sheet, free: list[str], flags: set[str]) -> Iterator[Reading]:
+    """The 0/1 columns of a table, if they form one block at its start or end."""
+    block = [name for name in free if name in flags]
+    if len(block) < 2 or block not in (free[: len(block)], free[-len(block) :]):
+        return
+    yield _reading("targets", block, FAIR, "a block of 0/1 columns")
+    # A `smoker`, or a yes and no beside 0s and 1s, may be a feature that adjoins the labels.
+    edge = kinds.is_in_words(sheet, block[-1] if block[-1] == free[-1] else block[0])
+    alike = [
+        n for n in block if not is_named(names.TRAIT, n) and kinds.is_in_words(sheet, n) == edge
+    ]
+    if alike and len(block) < len(free):
+        yield _reading("targets", alike, FAIR, "without those that look like features")

@@ -15,7 +15,9 @@ from labelfleet.orchestrator.data.sheet import Sheet, refuse_repeats
 from labelfleet.workers.errors import UserError
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_COMMENT = re.compile(rf"({_QUOTED})|(?<![^\s,}}'\"])%.*|(?<=[0-9])%\s.*")
 _VALUE = re.compile(rf"(?:^|,)\s*({_QUOTED}|[^,]*)")
+_SPACED_VALUE = re.compile(rf"{_QUOTED}|[^,\s]+")
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.+)", re.IGNORECASE)
 _ENTRY = re.compile(rf"\s*([0-9]{{1,9}})\s+({_QUOTED}|[^,\s]+)\s*(?:,|$)")
 _PLAIN_SPARSE_ROW = re.compile(r"\{(?:[0-9]{1,9} [^,\s'\"]++(?:, ?(?=[0-9])|(?=\})))*+\}")
@@ -36,7 +38,7 @@ class _Attribute:
 
 def read(text: str, source: str, options: DataOptions) -> Sheet:
     stripped = enumerate(map(str.strip, text.split("\n")), 1)
-    lines = [(number, line) for number, line in stripped if line and not line.startswith("%")]
+    lines = [(number, kept) for number, line in stripped if (kept := _without_comment(line))]
     start = next((i for i, (_, line) in enumerate(lines) if line.lower().startswith("@data")), 0)
     attributes = [
         _attribute(number, line)
@@ -60,16 +62,24 @@ def read(text: str, source: str, options: DataOptions) -> Sheet:
     return sheet
 
 
+def _without_comment(line: str) -> str:
+    if "%" not in line:
+        return line
+    return _COMMENT.sub(lambda found: found[1] or "", line).rstrip()
+
+
 def _unquoted(value: str) -> str:
     if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
         return re.sub(r"\\(.)", r"\1", value[1:-1])
     return "" if value == "?" else value
 
 
-def _values(line: str) -> list[str]:
-    if line.startswith(","):
-        line = " " + line
-    return [_unquoted(value.strip()) for value in _VALUE.findall(line)]
+def _values(line: str, width: int | None = None) -> list[str]:
+    """Commas separate them; where that does not give `width`, tabs and spaces do too."""
+    values = _VALUE.findall(" " + line if line.startswith(",") else line)
+    if width and len(values) != width:
+        values = _SPACED_VALUE.findall(line)
+    return [_unquoted(value.strip()) for value in values]
 
 
 def _attribute(number: int, line: str) -> _Attribute:
@@ -77,7 +87,9 @@ def _attribute(number: int, line: str) -> _Attribute:
     if parts is not None:
         name, kind = cells.clean_name(_unquoted(parts[1]) or parts[1]), parts[2]
         if kind.startswith("{") and "}" in kind:
-            classes = map(cells.category_name, _values(kind[1 : kind.rindex("}")]))
+            listed = kind[1 : kind.rindex("}")].strip()
+            is_spaced = "," not in listed and len(_SPACED_VALUE.findall(listed)) > 1
+            classes = map(cells.category_name, _values(listed, 2 if is_spaced else None))
             return _Attribute(name, list(dict.fromkeys(filter(None, classes))), False)
         if re.match("numeric|real|integer|string|date", kind, re.IGNORECASE):
             return _Attribute(name, None, kind.lower().startswith(("string", "date")))
@@ -88,11 +100,13 @@ def _attribute(number: int, line: str) -> _Attribute:
 
 def _read_dense(rows: Lines, attributes: list[_Attribute]) -> Sheet:
     text = "\n".join(line for _, line in rows)
-    columns = None if re.search("['\"]", text) else split_columns(text, ",", len(attributes))
+    columns = (
+        None if re.search("['\"]", text) else split_columns(text.encode(), ",", len(attributes))
+    )
     if columns is not None:
         columns = [pc.replace_substring_regex(column, r"^\s*\?\s*$", "") for column in columns]
     else:
-        parsed = [_values(line) for _, line in rows]
+        parsed = [_values(line, len(attributes)) for _, line in rows]
         for (number, _), values in zip(rows, parsed, strict=True):
             if len(values) != len(attributes):
                 raise UserError(

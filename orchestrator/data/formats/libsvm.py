@@ -1,56 +1,72 @@
 """Multi-label libsvm files, and the Extreme Classification Repository's, which add a first line."""
 
 import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from scipy import sparse
 
 from labelfleet.orchestrator.data import cells, limits
+from labelfleet.orchestrator.data.formats.text_files import lines_of
 from labelfleet.orchestrator.data.sheet import Sheet
 from labelfleet.workers.errors import UserError
 
-_SIZES = re.compile(r"\s*([0-9]+) +([0-9]+) +([0-9]+) *\n")
+_SIZES = re.compile(rb"\s*([0-9]+) +([0-9]+) +([0-9]+) *\n")
 _LABELS = r"[^\s:,]+(?:, ?[^\s:,]+)*+,?(?!\S)"
-_LINE = re.compile(rf"\s*+({_LABELS})?((?:\s*+[0-9]++:[^\s:]++)*+)\s*")
-_START = re.compile(r"^(?:[\w+-]+(?:, ?[\w+-]+)*[ \t])?[ \t]*[0-9]+:[-+.0-9eE]+(?:\s|$)", re.M)
+_QUERY = r"(?:[ \t]*qid:([0-9]+))?"
+_LINE = re.compile(rf"\s*+({_LABELS})?{_QUERY}((?:\s*+[0-9]++:[^\s:]++)*+)\s*")
+_START = re.compile(
+    rf"(?:[\w.+-]+(?:, ?[\w.+-]+)*,?[ \t])?{_QUERY}[ \t]*[0-9]+:[-+.0-9eE]+(?:\s|$)"
+)
 
 
-def recognises(text: str) -> bool:
-    lines = [line for line in text[:200_000].split("\n", 50)[:50] if not line.startswith("#")]
-    found = [line for line in lines if _START.match(line)]
-    return bool(found) and (
-        _START.match(lines[0]) is not None or re.fullmatch(r"[0-9, ]*", lines[0]) is not None
+def recognises(data: bytes) -> bool:
+    head = islice(lines_of(data), 50)
+    lines = [line.rstrip("\n") for line in head if not line.startswith("#")]
+    return any(map(_START.match, lines)) and (
+        _START.match(lines[0]) is not None
+        or re.fullmatch(rf"[0-9., ]*{_QUERY}\s*", lines[0]) is not None
     )
 
 
-def read(text: str) -> Sheet:
-    sizes = _SIZES.match(text)
-    labels, entries, numbers = [], [], []
-    for number, line in enumerate(text.rstrip("\n").split("\n"), 1):
+def _lines(data: bytes, first: int, keep_blank: bool) -> Iterator[tuple[int, str, str, str]]:
+    """The number, labels, query and entries of each row, from line `first`."""
+    for number, line in islice(enumerate(lines_of(data), 1), first - 1, None):
         content, comment, _ = line.partition("#")
-        if (sizes and number <= sizes[0].count("\n")) or (comment and not content.strip()):
+        if (comment and not content.strip()) or (line == "\n" and not keep_blank):
             continue
-        if not line and not sizes:
-            continue
-        parts = _LINE.fullmatch(content)
-        if parts is None:
+        if (parts := _LINE.fullmatch(content)) is None:
             raise UserError(f"line {number} is not of the form `3,17 1:0.5 8:1`: {line[:60]!r}.")
-        labels.append(parts[1].rstrip(",").split(",") if parts[1] else [])
-        entries.append(parts[2])
-        numbers.append(number)
-    if sizes and len(labels) > int(sizes[1]):  # blank lines are rows only if the count needs them
-        kept = [row for row in range(len(labels)) if labels[row] or entries[row]]
-        labels, entries = [labels[row] for row in kept], [entries[row] for row in kept]
-        numbers = [numbers[row] for row in kept]
+        yield number, parts[1] or "", parts[2] or "", parts[3]
 
-    starts = np.cumsum([0, *(entry.count(":") for entry in entries)])
-    indices, values = _parse_entries(entries, numbers)
+
+def read(data: bytes) -> Sheet:
+    sizes = _SIZES.match(data)
+    first = sizes[0].count(b"\n") + 1 if sizes else 1
+    # Blank lines are rows only if the declared count needs them.
+    keep_blank = sizes is not None and data.rstrip(b"\n").count(b"\n") - first + 2 <= int(sizes[1])
+    data = data.rstrip(b"\n") if keep_blank else data
+    blocks = []
+    for block in cells.blocks_of(_lines(data, first, keep_blank), 4096):
+        own, labels, queries, entries = zip(*block, strict=True)
+        counts = np.array([entry.count(":") for entry in entries])
+        texts = (cells.strings(labels), cells.strings(queries))
+        blocks.append((*texts, np.array(own), counts, *_parse_entries(entries, own)))
+    if not blocks:
+        raise UserError("there are no data rows.")
+    tags, groups = (pa.chunked_array([block[n] for block in blocks]) for n in (0, 1))
+    numbers, counts, indices, values = (np.concatenate([b[n] for b in blocks]) for n in range(2, 6))
+    del blocks
+    starts = np.concatenate([[0], np.cumsum(counts)])
     highest = int(indices.max(initial=0))
     if sizes:
         rows, width, n_labels = map(int, sizes.groups())
-        if rows != len(labels):
+        if rows != len(tags):
             raise UserError(
-                f"the first line declares {rows:,} rows, but there are {len(labels):,}. "
+                f"the first line declares {rows:,} rows, but there are {len(tags):,}. "
                 "Correct it, if the file is not cut short."
             )
         if highest >= width:
@@ -66,20 +82,22 @@ def read(text: str) -> Sheet:
     limits.check_limit("features", columns.stop, limits.MAX_FEATURES, "Number them from 0 or 1.")
 
     name = "Extreme Classification Repository" if sizes else "libsvm"
-    sheet = Sheet.of(name, ["labels"], [cells.string_lists(labels)])
+    sheet = Sheet.of(name, ["labels"], [pc.split_pattern(tags, ",")])
+    if cells.occurring(groups, "0123456789"):
+        sheet.put("qid", groups)
     sheet.matrix = sparse.csr_array(
-        (values, (indices - columns.start).astype(np.int32), starts), (len(labels), len(columns))
+        (values, (indices - columns.start).astype(np.int32), starts), (len(tags), len(columns))
     )
     sheet.matrix.sum_duplicates()
     if sheet.matrix.nnz < len(values):
-        row = np.argmax(np.diff(sheet.matrix.indptr) < [entry.count(":") for entry in entries])
+        row = np.argmax(np.diff(sheet.matrix.indptr) < counts)
         raise UserError(f"line {numbers[row]} gives a feature twice. Give each once.")
     sheet.matrix_numbers = columns
     sheet.vocabulary = [str(label) for label in range(n_labels)] if sizes else None
     return sheet
 
 
-def _parse_entries(entries: list[str], numbers: list[int]) -> tuple[np.ndarray, np.ndarray]:
+def _parse_entries(entries: Sequence[str], numbers: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     def parse(text: str) -> np.ndarray:
         return np.fromstring(text.replace(":", " "), sep=" ") if text.strip() else np.empty(0)
 
@@ -92,4 +110,4 @@ def _parse_entries(entries: list[str], numbers: list[int]) -> tuple[np.ndarray, 
             except ValueError:
                 raise UserError(f"line {number} has a value that is not a number.") from None
         raise
-    return flat[0::2].clip(max=2**53).astype(np.int64), flat[1::2].copy()
+    return flat[0::2].clip(max=2**31 - 2).astype(np.int32), flat[1::2].copy()

@@ -1,5 +1,6 @@
 """Tables in memory: pandas and Polars DataFrames, Arrow tables, lists of dicts and arrays."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,11 +9,12 @@ import pyarrow as pa
 from scipy import sparse
 
 from labelfleet.orchestrator.data import cells
+from labelfleet.orchestrator.data.formats import parquet
 from labelfleet.orchestrator.data.formats.records import from_records
 from labelfleet.orchestrator.data.sheet import Sheet
 from labelfleet.workers.errors import UserError
 
-SOURCE = "the table"  # in place of a file's name; relative paths start at the working folder
+SOURCE = "the table"  # in place of a file's name
 _FORMAT = "in memory"
 
 
@@ -24,7 +26,16 @@ def _is_rows(table: Any) -> bool:
     return isinstance(table, Sequence) and len(table) > 0 and isinstance(table[0], Mapping)
 
 
-def read_table(table: Any) -> Sheet:
+def read_table(table: Any, given_id: str | None) -> Sheet:
+    sheet = _read_columns(table)
+    sheet.base = os.getcwd()
+    if name := parquet.image_column(sheet, given_id):
+        column = sheet.column(name)
+        parquet.unpack(sheet, name, (column[row : row + 64] for row in range(0, sheet.rows, 64)))
+    return sheet
+
+
+def _read_columns(table: Any) -> Sheet:
     if _is_rows(table):
         return from_records(_FORMAT, list(table))
     if hasattr(table, "iloc") and hasattr(table, "columns"):
@@ -41,10 +52,13 @@ def _read_pandas(frame: Any) -> Sheet:
     """An index counts as columns where it has a name or holds text, as `to_csv` would write it."""
     index = frame.index
     is_named = any(index.names) and not set(index.names) & set(frame.columns)
+    own = frame.shape[1]
     if is_named or (index.inferred_type == "string" and "index" not in frame.columns):
         frame = frame.reset_index()
     columns = [_from_series(series) for _, series in frame.items()]
-    return Sheet.of_table(_FORMAT, pa.table(columns, names=[str(name) for name in frame.columns]))
+    sheet = Sheet.of_table(_FORMAT, pa.table(columns, names=[str(name) for name in frame.columns]))
+    sheet.index = sheet.names[: frame.shape[1] - own]
+    return sheet
 
 
 def _from_series(series: Any) -> cells.Column:
