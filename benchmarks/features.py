@@ -9,12 +9,10 @@ hashing each file, and starts from an empty cache.
 
 import argparse
 import functools
-import io
 import os
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -33,6 +31,7 @@ from labelfleet.orchestrator.features.images.scan import check_images
 from labelfleet.orchestrator.features.images.weights import Pretrained, load_pretrained
 from labelfleet.orchestrator.features.workspace import Workspace
 from labelfleet.workers.vision.backbones import is_vgg, load_network
+from labelfleet.workers.vision.tracing import to_onnx
 
 Work = Callable[[list[str]], object]
 # Square, so that all sides give the network the same pixels.
@@ -110,11 +109,9 @@ def runtimes(network: nn.Module) -> dict[str, Work]:
     import onnxruntime
     import openvino
 
-    file, example = io.BytesIO(), torch.zeros(BATCH, 3, 224, 224)
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        torch.onnx.export(network, (example,), file, input_names=["images"], dynamo=False)
-    session, core = onnxruntime.InferenceSession(file.getvalue()), openvino.Core()
-    compiled = core.compile_model(core.read_model(file.getvalue()), "CPU")
+    graph = to_onnx(network, torch.zeros(BATCH, 3, 224, 224), [], None).SerializeToString()
+    session, core = onnxruntime.InferenceSession(graph), openvino.Core()
+    compiled = core.compile_model(core.read_model(graph), "CPU")
     threaded = functools.partial(loop, each=ThreadPoolExecutor(os.cpu_count()).map)
     return {
         "ONNX Runtime": threaded(lambda images: session.run(None, {"images": images.numpy()})),

@@ -55,7 +55,7 @@ def feature_sides(engine: LocalEngine, folder: Path, scale: float) -> Sides:
     file = folder / "vgg16.safetensors"
     save_file(torchvision.models.vgg16().features.state_dict(prefix="features."), file)
     backbone = load_pretrained("vgg16", ImageFeatures(weights=str(file)))
-    network = features.torchvision_network(backbone).to(engine.device)
+    network = features.Plain(backbone).eval().to(engine.device)
     decoders = ThreadPoolExecutor(os.cpu_count())
     files = [Path(path).read_bytes() for path in paths]
     tensors = [torchvision.io.read_file(path) for path in paths[:256]]

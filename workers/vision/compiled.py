@@ -9,7 +9,6 @@ import os
 import sys
 import tempfile
 import threading
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -18,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from labelfleet.workers.vision.backbones import Backbone
+from labelfleet.workers.vision.tracing import to_onnx
 
 # Without this module, OpenVINO neither reports to its maker nor writes an id into the home folder.
 sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
@@ -69,10 +69,12 @@ class _Outputs(nn.Module):
 def _trace(core: Any, network: nn.Module, shapes: list[tuple[int, int]], tolerance: float) -> Any:
     generator = torch.Generator().manual_seed(0)
     example = torch.randn(2, *shapes[0], 3, generator=generator)
-    sides = (-1, -1) if len(shapes) > 1 else shapes[0]
-    with warnings.catch_warnings(action="ignore"):
-        traced = torch.jit.trace(network, example, check_trace=False)
-        model = openvino.convert_model(traced, example_input=example, input=[[-1, *sides, 3]])
+    graph = to_onnx(network, example, [0, 1, 2] if len(shapes) > 1 else [0], None)
+    model = core.read_model(graph.SerializeToString())
+    for node in model.get_ops():  # OpenVINO smooths as torch does only in its modes for Pillow
+        if node.get_type_name() == "Interpolate" and node.get_attributes()["antialias"]:
+            is_cubic = node.get_attributes()["mode"] == "cubic"
+            node.set_attribute("mode", "bicubic_pillow" if is_cubic else "bilinear_pillow")
     exact = core.compile_model(model, "CPU", _settings("f32", torch.get_num_threads(), 1))
     for shape in shapes:
         images = torch.randn(1, *shape, 3, generator=generator)

@@ -6,13 +6,17 @@ As for VGG, the ranges come from drawn pictures, so an image's features depend o
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from torch.onnx.ops import symbolic
 
 from labelfleet.workers.vision.drawn_pictures import coarse_step, drawn_pictures
 
 
 @torch.no_grad()
-def fake_quantize(network: nn.Module, side: int) -> None:
-    """Round the weights and inputs of each convolution and linear layer, in place."""
+def fake_quantize(network: nn.Module, side: int, onnx_integers: bool = True) -> None:
+    """Round the weights and inputs of each convolution and linear layer, in place.
+
+    With `onnx_integers`, a trace holds ONNX's operators for integers; otherwise it rounds floats.
+    """
     ranges: dict[nn.Module, tuple[float, float]] = {}
 
     def record(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -24,24 +28,43 @@ def fake_quantize(network: nn.Module, side: int) -> None:
     for hook in hooks:
         hook.remove()
     for layer, (low, high) in ranges.items():
-        layer.register_forward_pre_hook(_RoundedInput(low, high))
-        parametrize.register_parametrization(layer, "weight", _RoundedWeight(layer.weight))
+        layer.register_forward_pre_hook(_RoundedInput(low, high, onnx_integers))
+        weight = _RoundedWeight(layer.weight)
+        if onnx_integers:
+            parametrize.register_parametrization(layer, "weight", weight)
+        else:
+            layer.weight.copy_(weight(layer.weight))
 
 
 class _RoundedInput:
-    def __init__(self, low: float, high: float) -> None:
-        self.zero = 128 if low < 0 else 0
+    def __init__(self, low: float, high: float, onnx_integers: bool) -> None:
+        self.zero, self.onnx_integers = 128 if low < 0 else 0, onnx_integers
         self.step = coarse_step(max(high, -low)) / (255 - self.zero)
 
     def __call__(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-        return torch.fake_quantize_per_tensor_affine(inputs[0], self.step, self.zero, 0, 255)
+        values = inputs[0]
+        if not (self.onnx_integers and torch.onnx.is_in_onnx_export()):
+            return (values / self.step).round().clamp(-self.zero, 255 - self.zero) * self.step
+        scale = torch.tensor(self.step), torch.tensor(self.zero, dtype=torch.uint8)
+        levels = symbolic("QuantizeLinear", (values, *scale), dtype=torch.uint8, shape=values.shape)
+        return _dequantized(levels, *scale)
 
 
 class _RoundedWeight(nn.Module):
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
-        self.steps = nn.Buffer((weight.abs().flatten(1).amax(1) / 127).clamp(min=1e-8))
-        self.zeros = nn.Buffer(torch.zeros(len(weight), dtype=torch.int32))
+        steps = (weight.abs().flatten(1).amax(1) / 127).clamp(min=1e-8)
+        self.steps = nn.Buffer(steps.view(-1, *[1] * (weight.ndim - 1)))
+        self.levels = nn.Buffer((weight / self.steps).round().to(torch.int8).contiguous())
 
     def forward(self, weight: Tensor) -> Tensor:
-        return torch.fake_quantize_per_channel_affine(weight, self.steps, self.zeros, 0, -128, 127)
+        if torch.onnx.is_in_onnx_export():
+            return _dequantized(self.levels, self.steps.flatten())
+        return self.levels * self.steps
+
+
+def _dequantized(levels: Tensor, *scale: Tensor) -> Tensor:
+    inputs = (levels, *scale)
+    return symbolic(
+        "DequantizeLinear", inputs, {"axis": 0}, dtype=torch.float32, shape=levels.shape
+    )

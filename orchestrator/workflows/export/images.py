@@ -1,16 +1,12 @@
 """From pictures of any size to features, as `workers.vision` computes them."""
 
-import logging
-import warnings
 from collections.abc import Mapping
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import onnx
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from labelfleet.orchestrator.workflows.export.graph import OPSET, Value, concatenate
 from labelfleet.workers.errors import UserError
@@ -19,6 +15,7 @@ from labelfleet.workers.vision.backbones import is_vgg, load_network, timm_depth
 from labelfleet.workers.vision.extraction import Extractor
 from labelfleet.workers.vision.fake_quantization import fake_quantize
 from labelfleet.workers.vision.preprocessing import SMALLEST_SIDE, Preprocessing
+from labelfleet.workers.vision.tracing import to_onnx
 
 # Pillow's filters, in the terms of ONNX's Resize.
 FILTERS: dict[str, dict[str, Any]] = {
@@ -39,9 +36,8 @@ def image_features(
         found = _vgg_in_int8(inputs, network)
     else:
         if extractor.precision == "int8":
-            fake_quantize(network, steps.size)
-            for layer in list(filter(parametrize.is_parametrized, network.modules())):
-                parametrize.remove_parametrizations(layer, "weight")  # keeps the rounded weights
+            # In floats, since the integer sums of a runtime can overflow on a CPU without VNNI.
+            fake_quantize(network, steps.size, onnx_integers=False)
         [found] = inputs.graph.inline(_traced(network, steps), inputs)
     if not block:
         return found
@@ -103,30 +99,13 @@ class _Network(nn.Module):
 
 
 def _traced(network: _Network, steps: Preprocessing) -> onnx.ModelProto:
-    free, is_square = torch.export.Dim.AUTO, steps.fit in ("pad", "stretch")
-    # A tracer takes sizes that are 1, or equal, to be so always.
+    is_square = steps.fit in ("pad", "stretch")
     sides = (steps.size, steps.size) if is_square else (8 * steps.multiple, 12 * steps.multiple)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
-        rounding = mock.patch.object(torch, "fake_quantize_per_tensor_affine", _rounded)
-        with warnings.catch_warnings(action="ignore"), rounding:
-            program = torch.onnx.export(
-                network,
-                (torch.zeros(2, 3, *sides),),
-                dynamic_shapes=({0: free} if is_square else {0: free, 2: free, 3: free},),
-                opset_version=OPSET,
-                verbose=False,
-            )
+        return to_onnx(network, torch.zeros(2, 3, *sides), [0] if is_square else [0, 2, 3], OPSET)
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UserError(f"torch cannot write {network.name} as ONNX: {cause}") from error
-    assert program is not None
-    return program.model_proto
-
-
-def _rounded(values: Tensor, step: float, zero: int, low: int, high: int) -> Tensor:
-    """In floats: a runtime would turn ONNX's own operator into integer sums that can overflow."""
-    return (values / step).round().clamp(low - zero, high - zero) * step
 
 
 def _vgg_in_int8(inputs: Value, network: _Network) -> Value:
