@@ -94,7 +94,7 @@ def run(options: argparse.Namespace, folder: Path) -> None:
 
 
 def nodes(options: argparse.Namespace, folder: Path) -> None:
-    from tests.cluster.clusters import NODES_PLACEHOLDER
+    pass
 
 
 def main() -> None:

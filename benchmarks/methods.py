@@ -25,8 +25,8 @@ from labelfleet.orchestrator.pipeline.problem import Problem, read_problem
 from labelfleet.orchestrator.pipeline.splitting import RowConstraints
 from labelfleet.orchestrator.scoring.counts import DECISION_METRICS, Counts
 from labelfleet.orchestrator.workflows.training import prepare
-from labelfleet.workers.chains.links import deal_folds
 from labelfleet.workers.features import Features
+from labelfleet.workers.units import deal_folds
 
 SETS = {
     "emotions": "emotions/emotions-{}.arff",

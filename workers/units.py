@@ -216,3 +216,9 @@ def fit_unit(
     learner: Learner, unit: Unit, data: TrainingData, shared: Shared, *, device: str
 ) -> UnitResult:
     return fit_units(learner, [unit], data, shared, device=device)[0]
+
+
+def deal_folds(groups: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """(rows,) random folds that keep each group together."""
+    numbers = np.unique(groups, return_inverse=True)[1]
+    return np.random.default_rng(seed).permutation(numbers.max() + 1)[numbers] % count

@@ -76,7 +76,7 @@ def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 class _Loader(yaml.SafeLoader):
     depth = aliased = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         # An alias can stand inside itself, or make a short file into billions of values.
         if self.check_event(yaml.AliasEvent):
             self.aliased += _size(self.anchors.get(self.peek_event().anchor))

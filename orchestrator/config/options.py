@@ -4,9 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-_Result = TypeVar("_Result")
+from typing import Any
 
 
 def described(text: str, metavar: str | None = None, default: Any = None, **command: Any) -> Any:
@@ -14,10 +12,10 @@ def described(text: str, metavar: str | None = None, default: Any = None, **comm
     return dataclasses.field(default=default, metadata={"help": text, "metavar": metavar} | command)
 
 
-def with_keywords(
-    function: Callable[..., _Result],
+def with_keywords[Result](
+    function: Callable[..., Result],
     annotate: Callable[[dataclasses.Field[Any]], Any] = lambda field: field.type,
-) -> Callable[..., _Result]:
+) -> Callable[..., Result]:
     """`function`, taking the fields of each of its dataclass parameters as parameters."""
     signature = inspect.signature(function)
     parameters, groups = [], {}
@@ -34,7 +32,7 @@ def with_keywords(
     flat = signature.replace(parameters=parameters)
 
     @functools.wraps(function)
-    def call(*arguments: Any, **keywords: Any) -> _Result:
+    def call(*arguments: Any, **keywords: Any) -> Result:
         given = flat.bind(*arguments, **keywords).arguments
         for name, group in groups.items():
             own = [field.name for field in dataclasses.fields(group) if field.name in given]

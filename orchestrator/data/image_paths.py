@@ -87,7 +87,7 @@ class ImageFinder:
 
     def _choose(self, probes: list[str], folders: list[str]) -> str | None:
         found = {folder: paths for folder in folders if (paths := self._found(probes, folder))}
-        most, candidates = max(map(len, found.values()), default=0), []
+        most, candidates = max(map(len, found.values()), default=0), list[Candidate[str]]()
         for folder, paths in found.items():
             if not any(_are_copies(paths, found[other.value]) for other in candidates):
                 evidence = Evidence.FAIR if 2 * len(paths) > most else Evidence.WEAK
@@ -142,7 +142,7 @@ def trained_ids(files: pa.Array, targets: Targets) -> dict[str, str]:
     """Short hashes of some ids and of their labels, by which a run knows its own images."""
     spaced = np.arange(0, len(files), len(files) // _REMEMBERED_IDS + 1)
     first = cells.to_numpy(pc.bottom_k_unstable(files, _FIRST_IDS)).astype(np.int64)
-    rows = np.union1d(spaced, first)
+    rows = np.union1d(spaced, first).tolist()
     return {_key(files[row].as_py()): _label_key(targets, row) for row in rows}
 
 

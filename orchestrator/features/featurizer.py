@@ -60,7 +60,7 @@ class Featurizer:
     ) -> list[Features]:
         """From at most one pass of each backbone."""
         tables = [file.table for file in files]
-        table = self.encoder and encode(self.encoder, tables, engine)
+        table = encode(self.encoder, tables, engine) if self.encoder else None
         if table is not None and self.sentences:
             table = side_by_side(table, self.sentences.featurize(tables, engine), engine)
         if self.backbones is None:

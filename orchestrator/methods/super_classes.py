@@ -8,10 +8,9 @@ from scipy import special
 
 from labelfleet.orchestrator.config.chains import SuperClasses
 from labelfleet.workers.chains.learners import BaseLearner, ChainLearner, number_rows
-from labelfleet.workers.chains.links import deal_folds
 from labelfleet.workers.features import Features
 from labelfleet.workers.targets import UNKNOWN, Targets
-from labelfleet.workers.units import Split, TrainingData, Unit, fit_unit
+from labelfleet.workers.units import Split, TrainingData, Unit, deal_folds, fit_unit
 
 MEASURED_ROWS = 4000
 FOLDS = 3

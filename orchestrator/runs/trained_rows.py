@@ -93,7 +93,7 @@ class TrainedRows:
 
     @classmethod
     def from_model(cls, model: Model) -> "TrainedRows":
-        return cls(**model.arrays, **model.info)
+        return cls(**(model.info | model.arrays))
 
 
 def _shortened(digests: np.ndarray, lengths: np.ndarray | int) -> np.ndarray:

@@ -12,7 +12,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
@@ -23,8 +22,6 @@ Location = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
 REQUESTS_AT_ONCE = 64  # an object store takes tens of milliseconds to answer each
 
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
 _URI = re.compile(r"(?!file:)([a-z][a-z0-9]+://[^/]*)(.*)", re.DOTALL)
 # A query of pyarrow's options. Any other "?" is part of a name, as in `photo.jpg?width=200`.
 _QUERY = re.compile(
@@ -142,9 +139,9 @@ def read_bytes(location: Location) -> bytes:
         return bytes(file.read())
 
 
-def in_parallel(
-    function: Callable[[_Item], _Result], items: Iterable[_Item], threads: int = REQUESTS_AT_ONCE
-) -> Iterator[_Result]:
+def in_parallel[Item, Result](
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int = REQUESTS_AT_ONCE
+) -> Iterator[Result]:
     """`map` for functions that wait for storage. It works only a little ahead."""
     waiting = iter(items)
     with ThreadPoolExecutor(threads) as pool:

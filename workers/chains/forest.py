@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from labelfleet.workers.chains.threads import granted_threads
-from labelfleet.workers.errors import UserError
 from labelfleet.workers.features import Matrix
+from labelfleet.workers.tables.descent import DESCENT_PAIRS, descend
+from labelfleet.workers.threads import granted_threads
 
 GROWN_CELLS = 2**23  # rows x classes x trees in scikit-learn's form at a time
 THREADED_ROWS = 1000  # smaller trees spend their time in the interpreter
-DESCENT_PAIRS = 2**16  # (row, tree) pairs that descend at a time
 DENSE_CELLS = 2**24
 BIN_ROWS = 5
 
@@ -125,24 +124,3 @@ def probabilities(forest: dict[str, np.ndarray], features: Matrix, n_classes: in
         votes.check_format(full_check=True)
         totals.append((votes @ shares).toarray())
     return np.concatenate(totals) / trees
-
-
-def descend(forest: dict[str, np.ndarray], block: np.ndarray) -> np.ndarray:
-    """(rows * trees,) the leaf that each row reaches in each tree."""
-    children, values = forest["children"].ravel(), block.ravel()
-    reached = np.tile(forest["roots"], len(block))
-    pairs = np.flatnonzero(reached >= 0)
-    nodes, row_starts = reached[pairs], pairs // len(forest["roots"]) * block.shape[1]
-    while len(pairs):
-        seen = values.take(row_starts + forest["columns"].take(nodes))
-        following = children.take(2 * nodes + (seen > forest["thresholds"].take(nodes)))
-        unfinished = np.flatnonzero(following > nodes)  # children come after their parents
-        reached[pairs] = following
-        pairs, nodes, row_starts = (
-            pairs.take(unfinished),
-            following.take(unfinished),
-            row_starts[unfinished],
-        )
-    if reached.max() >= 0:
-        raise UserError("A stored forest is damaged. Train the run again.")
-    return ~reached

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from labelfleet.workers.features import Matrix
 from labelfleet.workers.targets import UNKNOWN, Targets
-from labelfleet.workers.units import Job, Model, TrainingData
+from labelfleet.workers.units import Job, Model, TrainingData, deal_folds
 
 # (link, earlier choices (paths, earlier outputs), the block's row of each path or None for one
 # path a row) -> (paths, the link's outputs) probabilities
@@ -148,12 +148,6 @@ class Trainer(ABC):
             held_out = folds == fold
             codes[held_out] = self.predict(link, self.fit(link, held_out))[held_out]
         return codes
-
-
-def deal_folds(groups: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """(rows,) random folds that keep each group together."""
-    numbers = np.unique(groups, return_inverse=True)[1]
-    return np.random.default_rng(seed).permutation(numbers.max() + 1)[numbers] % count
 
 
 class Base(ABC):

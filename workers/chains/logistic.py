@@ -17,9 +17,9 @@ from labelfleet.workers.chains.links import (
     indicators,
 )
 from labelfleet.workers.chains.solver import Problems, Settings, solve
-from labelfleet.workers.chains.threads import one_thread
 from labelfleet.workers.features import Matrix
 from labelfleet.workers.targets import UNKNOWN, Schema
+from labelfleet.workers.threads import one_thread
 from labelfleet.workers.units import Job, Model, Shared, TrainingData, Unit
 
 BATCH_LINKS = 64

@@ -19,7 +19,7 @@ def with_common_priors(scores: np.ndarray, job: Job) -> np.ndarray:
         own = targets.take(job.rows(split.fold != fold))
         blanks = np.bincount(own.unknown.indices, minlength=scores.shape[1])
         counts.append((own.counts(), len(own) - blanks - own.counts()))
-    present, absent = np.moveaxis(counts, 1, 0)  # each (folds, tags)
+    present, absent = np.moveaxis(np.array(counts), 1, 0)  # each (folds, tags)
     odds = present.clip(1) / absent.clip(1)
     raised = scores * (odds.mean(0) / odds)[split.fold[split.scored]]
     shifted = raised / (raised + 1 - scores)

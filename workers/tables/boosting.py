@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 from scipy import sparse, special
 
-from labelfleet.workers.chains.forest import DESCENT_PAIRS, descend
 from labelfleet.workers.features import Features, Matrix
 from labelfleet.workers.tables import trees
+from labelfleet.workers.tables.descent import DESCENT_PAIRS, descend
 from labelfleet.workers.tables.label_features import Derived, WideBlocks
 from labelfleet.workers.tables.scaling import fit_extremes, sample_rows, scale_columns
 from labelfleet.workers.tables.trees import Booster, Trees

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from labelfleet.workers.chains.links import deal_folds
 from labelfleet.workers.features import ColumnBlock, Matrix
+from labelfleet.workers.units import deal_folds
 
 ENCODING_FOLDS = 5
 SMOOTHING_ROWS = 8.0  # a value's mean is pulled to the overall one as if by so many rows

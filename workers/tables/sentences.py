@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from labelfleet.workers.chains.threads import granted_threads
+from labelfleet.workers.threads import granted_threads
 
 MOST_TOKENS = 256  # the rest of a longer text is cut
 BATCH_ROWS = 32

@@ -29,11 +29,11 @@ def fake_quantize(network: nn.Module, side: int, onnx_integers: bool = True) -> 
         hook.remove()
     for layer, (low, high) in ranges.items():
         layer.register_forward_pre_hook(_RoundedInput(low, high, onnx_integers))
-        weight = _RoundedWeight(layer.weight)
+        rounded = _RoundedWeight(weight := layer.get_parameter("weight"))
         if onnx_integers:
-            parametrize.register_parametrization(layer, "weight", weight)
+            parametrize.register_parametrization(layer, "weight", rounded)
         else:
-            layer.weight.copy_(weight(layer.weight))
+            weight.copy_(rounded(weight))
 
 
 class _RoundedInput:

@@ -39,8 +39,8 @@ def read_features(sheet: Sheet, names: list[str], options: DataOptions) -> tuple
         return _checked(sheet.matrix, numbers), {"numbers": [numbers.start, numbers.stop]}
     nominal = [name for name, own in sheet.classes.items() if sorted(own) != ["0", "1"]]
     given = dict.fromkeys(nominal, "category")
-    for kind, flag in _FLAGS.items():
-        given |= dict.fromkeys(sheet.select(getattr(options, flag), f"--{flag}"), kind)
+    for named, flag in _FLAGS.items():
+        given |= dict.fromkeys(sheet.select(getattr(options, flag), f"--{flag}"), named)
     if all(name in sheet.matrix_names and name not in given for name in names):
         plain = {"names": names, "categorical": [], "sparse": True}
         return match_features(sheet, plain), plain

@@ -52,7 +52,7 @@ def read_target_columns(
         options.blank or known.get("blank"),
         options.minus_one or known.get("minus_one"),
         options.zero or known.get("zero"),
-        [] if options.blank else layout and layout.get("ticked", []),
+        [] if options.blank else layout.get("ticked", []) if layout else None,
     )
     forced = sheet.select(options.categorical, "--categorical") + known.get("as_classes", [])
     targets, notes = _read(sheet, names, reading, has_numbers, forced)

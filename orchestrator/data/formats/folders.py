@@ -99,7 +99,7 @@ def read_yolo(source: str) -> Sheet:
         raise UserError(f"cannot be read as YAML: {error}") from None
     if not isinstance(settings, dict) or not {"train", "val", "test"} & set(settings):
         raise UserError(f"this YAML has no 'train', as YOLO's data.yaml has. {FORMATS}")
-    folder, parts = storage.parent(source), {}
+    folder, parts = storage.parent(source), dict[str, str]()
     for part in ("train", "val", "test"):
         entries = settings.get(part) or []
         for entry in entries if isinstance(entries, list) else [entries]:

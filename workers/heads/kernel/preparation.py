@@ -81,7 +81,7 @@ def _sample_calls(data: TrainingData, rows: np.ndarray) -> list[tuple[Any, ...]]
     """One call of `take_rows` for each shard that holds some of the sorted `rows`."""
     features, calls = data.features, []
     ends = np.searchsorted(rows, features.starts)
-    for index in np.flatnonzero(np.diff(ends)):
+    for index in np.flatnonzero(np.diff(ends)).tolist():
         shard, size = features.shards[index], features.sizes[index]
         own = (rows[ends[index] : ends[index + 1]] - features.starts[index]).astype(np.int32)
         calls.append((replace(features, shards=[shard], sizes=(size,)), own, shard))
