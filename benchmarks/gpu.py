@@ -58,16 +58,8 @@ def feature_sides(engine: LocalEngine, folder: Path, scale: float) -> Sides:
     network = features.Plain(backbone).eval().to(engine.device)
     decoders = ThreadPoolExecutor(os.cpu_count())
     files = [Path(path).read_bytes() for path in paths]
-    tensors = [torchvision.io.read_file(path) for path in paths[:256]]
-    for name, count, decode in (
-        ("ours", len(files), lambda: list(decoders.map(backbone.preprocessing.pixels, files))),
-        (
-            f"torchvision on {engine.device}",
-            len(tensors),
-            lambda: torchvision.io.decode_jpeg(tensors, device=engine.device)[-1].cpu(),
-        ),
-    ):
-        print(f"decoding alone, {name}: {count / seconds(decode):.0f} images/s")
+    decoding = seconds(lambda: list(decoders.map(backbone.preprocessing.pixels, files)))
+    print(f"decoding alone: {len(files) / decoding:.0f} images/s")
     plain = features.loop(lambda images: network(images.to(engine.device)).cpu(), decoders.map)
     ours = features.labelfleet(backbone, "auto", engine)
     print(f"features of {len(paths)} images")

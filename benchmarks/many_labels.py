@@ -20,7 +20,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import labelfleet
-from benchmarks import tables
+from benchmarks import table_nodes, tables
 from benchmarks.generated import documents
 
 TEST_ROWS = 10_000
@@ -35,11 +35,10 @@ model.predict_for_file(sys.argv[3], top_k=5)
 
 @contextmanager
 def timed(name: str) -> Iterator[None]:
-    start, cpu = time.perf_counter(), time.process_time()
+    start = time.perf_counter()
     yield
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    seconds = f"{time.perf_counter() - start:.2f} s, {time.process_time() - cpu:.1f} of this process's CPU"
-    print(f"{name}: {seconds}, peak so far {peak:.1f} GB", flush=True)
+    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(f"{name}: {seconds:.2f} s, peak so far {peak / 2**20:.1f} GB", flush=True)
 
 
 def python(*arguments: object) -> str:
@@ -94,7 +93,8 @@ def run(options: argparse.Namespace, folder: Path) -> None:
 
 
 def nodes(options: argparse.Namespace, folder: Path) -> None:
-    pass
+    x, y = documents(options.rows, options.labels, options.width, options.tags)
+    table_nodes.compare(Path(tables.write_file(str(folder / "train.txt"), x, y)), [1, 2])
 
 
 def main() -> None:

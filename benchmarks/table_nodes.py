@@ -45,6 +45,14 @@ def measure(data: Path, nodes: int, cores: list[int]) -> dict[str, float]:
     return {"nodes": nodes, "seconds": seconds, "samples_f1": summary["metrics"]["samples_f1"]}
 
 
+def compare(data: Path, counts: list[int]) -> None:
+    seconds, cores = list[float](), sorted(os.sched_getaffinity(0))
+    for nodes in counts:
+        found = measure(data, nodes, cores)
+        seconds.append(found["seconds"])
+        print(json.dumps(found | {"speedup": round(seconds[0] / seconds[-1], 2)}), flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, nargs="*", default=[1, 2])
@@ -52,16 +60,12 @@ def main() -> None:
     parser.add_argument("--labels", type=int, default=LABELS)
     parser.add_argument("--width", type=int, default=WIDTH)
     parser.add_argument("--data", type=Path, help="where to keep the table for later runs")
-    options, cores = parser.parse_args(), sorted(os.sched_getaffinity(0))
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         data = options.data or Path(folder, "table")
         if not data.exists():
             write_folder(data, options.rows, options.labels, options.width)
-        seconds: list[float] = []
-        for nodes in options.nodes:
-            found = measure(data, nodes, cores)
-            seconds.append(found["seconds"])
-            print(json.dumps(found | {"speedup": round(seconds[0] / seconds[-1], 2)}), flush=True)
+        compare(data, options.nodes)
 
 
 if __name__ == "__main__":

@@ -176,9 +176,10 @@ def _are_complete(files: pa.Array) -> bool:
 
 def _are_copies(one: dict[str, str], other: dict[str, str]) -> bool:
     """Whether `other` has the images of `one`, as a link or a copy of a folder does."""
-    return set(one) <= set(other) and all(
-        storage.read_bytes(one[name]) == storage.read_bytes(other[name]) for name in list(one)[:3]
-    )
+    if not set(one) <= set(other):
+        return False
+    pairs = [(path, other[name]) for name, path in one.items() if path != other[name]]
+    return all(storage.read_bytes(a) == storage.read_bytes(b) for a, b in pairs[:3])
 
 
 def _subfolders(folder: str) -> Iterator[str]:

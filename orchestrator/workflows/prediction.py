@@ -42,9 +42,9 @@ def predict_to_file(
 ) -> int:
     """The number of rows written. After an interruption, the same call goes on where it stopped."""
     out, given = output.out, output.label_names
-    writing.check_output(out, output.imageclef, output.overwrite)
     if out and storage.absolute(out) in map(storage.absolute, inputs):
         raise UserError(f"--out {out} is also the input, which would be lost; choose another name.")
+    writing.check_output(out, output.imageclef, output.overwrite)
     names, saved = read_label_names(given) if given else run.label_names, SavedParts(out)
     blocks = predict_blocks(run, inputs, options, columns, resources, saved)
     rows = writing.write_predictions(blocks, out, imageclef=output.imageclef, names=names)

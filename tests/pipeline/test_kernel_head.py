@@ -254,7 +254,7 @@ def test_only_wide_tables_are_fitted_linearly_under_wide(width, same_as):
     x, y = tagged(150, width=width)
     x = sparse.csr_array((x > 1).astype(np.float32))
     found, expected = (
-        fit(x, as_tags(y), {"head": head}).held_out.scores
+        fit(x, as_tags(y), {"head": head | {"kind": "kernel"}}).held_out.scores
         for head in ({"linear": "wide"}, same_as or {"linear": True})
     )
     assert found == pytest.approx(expected, abs=1e-6)

@@ -15,6 +15,7 @@ from labelfleet.orchestrator.config.recipe import Recipe
 from labelfleet.orchestrator.data.parquet_table import ParquetTable
 from labelfleet.orchestrator.engines.on_ray import RayEngine
 from labelfleet.orchestrator.features.cache import Cache
+from labelfleet.orchestrator.features.tables import checks
 from labelfleet.orchestrator.methods.kernel import KernelClusters
 from labelfleet.orchestrator.pipeline.fitted import Fitted
 from labelfleet.orchestrator.pipeline.fitting import fit_model
@@ -126,11 +127,15 @@ def test_a_folder_of_parquet_files_never_enters_the_driver(
         frame[start : start + 300].to_parquet(tmp_path / f"data/{start}.parquet", index=False)
     whole = train(frame, tmp_path / "whole", overrides={"method": method}, engine="local")
     expected = whole.evaluate(frame, engine="local").metrics
-    for owner, name in ((ParquetTable, "read"), (Features, "shard"), (Fitted, "scores")):
+    for owner, name in ((Features, "shard"), (Fitted, "scores")):
         monkeypatch.setattr(owner, name, None)  # in this process alone
+    sizes, read = [], ParquetTable.read
+    monkeypatch.setattr(checks, "SAMPLE_ROWS", 50)  # on which the driver looks for blank columns
+    monkeypatch.setattr(ParquetTable, "read", lambda one: sizes.append(one.shape[0]) or read(one))
     run = train(tmp_path / "data", tmp_path / "run", overrides={"method": method})
     assert run.evaluate(tmp_path / "data").metrics == pytest.approx(expected, abs=5e-3)
     assert len(run.predict(tmp_path / "data")) == 900
+    assert sizes == [50, 50]
 
 
 def test_the_workers_processors_choose_the_precision(ray_engine, monkeypatch):

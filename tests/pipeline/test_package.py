@@ -23,8 +23,8 @@ def test_a_wheel_from_the_sdist_holds_every_file_under_one_name(tmp_path):
         wheel.extractall(tmp_path / "site")
     expected = {f"labelfleet/{name}" for name in ("__init__.py", "__main__.py", "py.typed")}
     for folder in ("jobs", "orchestrator", "workers"):
-        files = (path for path in (ROOT / folder).rglob("*") if path.is_file())
-        expected |= {f"labelfleet/{f.relative_to(ROOT)}" for f in files if f.suffix != ".pyc"}
+        files = (f for f in (ROOT / folder).rglob("*.*") if f.parent.name != "__pycache__")
+        expected |= {f"labelfleet/{file.relative_to(ROOT)}" for file in files}
     assert packed == expected
     data = write_table(tmp_path / "a.csv", *tagged(60))
     train = [sys.executable, "-m", "labelfleet", "train", data, "--out", "run", "--recipe", "ecc"]

@@ -41,9 +41,9 @@ def fits(monkeypatch):
 def test_the_default_sweep_runs_the_backbone_once(tmp_path, monkeypatch, pictures, tiny, fits):
     seen, extract = [], featurizer.extract
 
-    def counting(extractor, weights, images, blocks, *, device):
+    def counting(extractor, weights, images, blocks, compiled, *, device):
         seen.extend(images)
-        return extract(extractor, weights, images, blocks, device=device)
+        return extract(extractor, weights, images, blocks, compiled, device=device)
 
     monkeypatch.setattr(featurizer, "extract", counting)
     overrides = tiny | {"head.epochs": 2, "head.hidden": 16}

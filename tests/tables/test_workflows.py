@@ -8,19 +8,7 @@ from labelfleet import load, train
 from labelfleet.orchestrator.data.reading import read_dataset
 from tests.data.helpers import answers
 
-FILLER = [
-    "order",
-    "parcel",
-    "today",
-    "please",
-    "thanks",
-    "again",
-    "about",
-    "the",
-    "my",
-    "your",
-    "item",
-]
+FILLER = ["order", "parcel", "today", "please", "thanks", "again", "about", "the", "my", "item"]
 
 
 def orders(rows, seed, year):
