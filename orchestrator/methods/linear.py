@@ -74,6 +74,9 @@ class LinearClusters(LabelClusters):
         solved = targets.positives.nnz * (2 if size else 1)
         return width * (MINING_SECONDS * mined * len(targets) + SOLVING_SECONDS * solved)
 
+    def check_memory(self, targets: Targets, width: int) -> None:
+        """The weights are sparse, and about as large as the rows."""
+
     def held_out_rows(self, rows: int) -> int:
         return HELD_OUT_ROWS
 

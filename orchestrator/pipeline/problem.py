@@ -26,6 +26,8 @@ from labelfleet.orchestrator.features.tables.encoding import (
     row_digests,
 )
 from labelfleet.orchestrator.features.workspace import Workspace
+from labelfleet.orchestrator.methods.candidates import likeliest
+from labelfleet.orchestrator.methods.linear import USUAL_ENTRIES
 from labelfleet.orchestrator.methods.partitions import choose_labels
 from labelfleet.orchestrator.methods.table import method_of
 from labelfleet.orchestrator.pipeline.splitting import (
@@ -83,12 +85,14 @@ class Problem:
 
     def fit_seconds(self, recipe: Recipe) -> float:
         """The rough core-seconds of one fit. A bad base model, or too large a model, is refused."""
-        method, targets, table = method_of(recipe), self.learned_targets(recipe), self.data.table
-        method.learner()
+        targets, table = self.learned_targets(recipe), self.data.table
         width = (self.encoder.n_outputs if self.encoder else 0) + IMAGE_WIDTH * bool(self.images)
+        is_sparse = self.encoder is not None and self.encoder.is_sparse and not self.images
+        method = method_of(likeliest(recipe, targets, width, is_sparse))
+        method.learner()
         method.check_memory(targets, width)
         filled = table.nnz // len(self.data) if isinstance(table, sparse.csr_array) else width
-        return method.seconds(targets, filled)
+        return method.seconds(targets, min(filled, USUAL_ENTRIES) if is_sparse else filled)
 
 
 def read_problem(

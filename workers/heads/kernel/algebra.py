@@ -7,6 +7,27 @@ from torch import Tensor
 
 GRAM_BANDS, SPARSE_BANDS = 8, 4
 SPARSE_SHARE = 0.05  # of cells that are not zero, below which a sparse product is the quicker
+SMALL_PRODUCT, SMALL_SIDE = 2**24, 256  # multiplications, and rows of a triangular factor
+
+# On AMD's CPUs, oneDNN multiplies at twice the speed of the MKL that torch calls by default.
+_onednn_product = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right.T"""
+    if _onednn_product and left.is_cpu and left.numel() * len(right) > SMALL_PRODUCT:
+        return _onednn_product(left.contiguous(), right.contiguous(), None, "none", [], "")
+    return left @ right.T
+
+
+def solve_rows(factor: Tensor, rows: Tensor) -> Tensor:
+    """Replaces `rows` with rows @ inverse(factor).T. By halves, so that the work is products."""
+    if len(factor) <= SMALL_SIDE or not rows.is_cpu:
+        return rows.copy_(torch.linalg.solve_triangular(factor.mT, rows, upper=True, left=False))
+    half = len(factor) // 2
+    solved = solve_rows(factor[:half, :half], rows[:, :half])
+    solve_rows(factor[half:, half:], rows[:, half:].sub_(product(solved, factor[half:, :half])))
+    return rows
 
 
 def factorize(matrix: Tensor, ridge: float) -> Tensor:
@@ -29,7 +50,8 @@ def invert_lower(factor: Tensor) -> Tensor:
     inverse = factor.new_zeros(factor.shape)
     inverse[:half, :half] = invert_lower(factor[:half, :half])
     inverse[half:, half:] = invert_lower(factor[half:, half:])
-    inverse[half:, :half] = -inverse[half:, half:] @ (factor[half:, :half] @ inverse[:half, :half])
+    transposed = product(inverse[:half, :half].T, factor[half:, :half])
+    inverse[half:, :half] = product(inverse[half:, half:], transposed).neg_()
     return inverse
 
 
@@ -43,9 +65,13 @@ def add_upper_gram(gram: Tensor, rows: Tensor, sign: int) -> None:
     """Half the work of a full product. `factorize` reads only the upper triangle."""
     is_sparse = rows.is_cpu and rows[:64].count_nonzero() < SPARSE_SHARE * rows[:64].numel()
     step = -(-len(gram) // (SPARSE_BANDS if is_sparse else GRAM_BANDS))
+    columns = rows.T if is_sparse else rows.T.contiguous()
     for start in range(0, len(gram), step):
-        band, left = gram[start : start + step, start:], rows[:, start : start + step]
-        band.addmm_((left.to_sparse_csr() if is_sparse else left).t(), rows[:, start:], alpha=sign)
+        band, own = gram[start : start + step, start:], slice(start, start + step)
+        if is_sparse:
+            band.addmm_(rows[:, own].to_sparse_csr().t(), rows[:, start:], alpha=sign)
+        else:
+            band.add_(product(columns[own], columns[start:]), alpha=sign)
 
 
 def inverse_blocks(root: Tensor, groups: np.ndarray, complement: bool) -> sparse.csr_array:

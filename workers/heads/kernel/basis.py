@@ -26,7 +26,7 @@ from labelfleet.workers.units import TrainingData
 
 LINEAR_RIDGE = 2.0  # for rows of unit length
 # A linear model of fewer features has too few weights, and a small kernel is quick enough.
-WIDE_FROM, SMALL_KERNEL = 1024, 2048
+WIDE_FROM, SMALL_KERNEL = 1024, 1024
 # Cells of the largest matrices that grow with the rows: coefficients, and rows kept whole.
 MOST_COEFFICIENTS = 2**27
 MOST_KEPT_CELLS = 2**28

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from labelfleet.workers.features import Matrix
 from labelfleet.workers.heads.kernel import calibration, preparation
+from labelfleet.workers.heads.kernel.algebra import product
 from labelfleet.workers.heads.kernel.basis import Settings
 from labelfleet.workers.heads.kernel.space import kernel
 from labelfleet.workers.heads.scaling import tensor
@@ -49,7 +50,8 @@ class KernelHead(Settings, Learner):
         return kernel(shared.arrays, shared.info["gamma"], block, device)
 
     def score(self, model: Model, schema: Schema, embedded: Tensor, device: str) -> np.ndarray:
-        return _probabilities(model.arrays, embedded @ tensor(model.arrays["coefficients"], device))
+        coefficients = tensor(model.arrays["coefficients"], device)
+        return _probabilities(model.arrays, product(embedded, coefficients.T))
 
 
 def _probabilities(arrays: dict[str, np.ndarray], values: Tensor) -> np.ndarray:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from labelfleet.workers.features import Features, Matrix
+from labelfleet.workers.heads.kernel.algebra import SPARSE_SHARE, product
 from labelfleet.workers.heads.scaling import SAMPLE_ROWS, fit_scaling, scale, sparse_tensor, tensor
 from labelfleet.workers.units import SCORING_ROWS
 
@@ -18,6 +19,7 @@ Arrays = dict[str, np.ndarray]
 WHITENING_POWER = 0.15
 WIDEST_WHITENED = 4096
 DENSE_CELLS = 2**24
+FEW_ROWS = 64  # too few to repay making sparse landmarks dense
 
 
 def image_width(features: Features) -> int:
@@ -48,7 +50,7 @@ def whiten(space: Arrays, points: Tensor) -> Tensor:
 def _points(space: Arrays, block: Matrix, device: str) -> Tensor:
     points = scale(space, block, device)
     if len(space.get("rotation", ())) == points.shape[1]:
-        return functional.normalize(points @ tensor(space["rotation"], device))
+        return functional.normalize(product(points, tensor(space["rotation"], device).T))
     return whiten(space, points)
 
 
@@ -93,17 +95,23 @@ def squared_distances(
     """(rows, landmarks). Give `as_tensor` for a block that holds points of the space already."""
     lengths = tensor(space["lengths"], device)
     landmarks = as_tensor(landmark_points(space, block.shape[1]), device)
-    result = torch.empty(block.shape[0], len(lengths), device=device)
     step = int(np.clip(DENSE_CELLS // block.shape[1], 1, SCORING_ROWS))
-    for start in range(0, block.shape[0], step):
-        rows, out = block[start : start + step], result[start:][:step]
-        points = to_points(rows, device) if to_points else _points(space, rows, device)
-        if points.is_sparse_csr:
-            points = points.to_dense()
-            out.copy_((landmarks @ points.T.contiguous()).T)
+    is_full = len(space.get("values", ())) > SPARSE_SHARE * landmarks.numel()
+    if is_full and block.shape[0] > FEW_ROWS:
+        landmarks = landmarks.to_dense()
+    for start in range(0, max(1, block.shape[0]), step):
+        rows = block[start : start + step]
+        points = (to_points(rows, device) if to_points else _points(space, rows, device)).to_dense()
+        if landmarks.is_sparse_csr:
+            out = (landmarks @ points.T.contiguous()).T.contiguous()
         else:
-            torch.mm(points, landmarks.T, out=out)
+            out = product(points, landmarks)
         out.mul_(-2).add_(lengths).add_(points.square().sum(1, keepdim=True)).clamp_(min=0)
+        if step >= block.shape[0]:
+            return out
+        if not start:
+            result = out.new_empty(block.shape[0], len(lengths))
+        result[start : start + step] = out
     return result
 
 

@@ -7,7 +7,12 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from labelfleet.workers.heads.kernel.algebra import add_upper_gram, factorize, inverse_blocks
+from labelfleet.workers.heads.kernel.algebra import (
+    add_upper_gram,
+    factorize,
+    inverse_blocks,
+    solve_rows,
+)
 from labelfleet.workers.heads.kernel.space import Arrays, kernel
 from labelfleet.workers.heads.kernel.systems import LandmarkSystem
 from labelfleet.workers.heads.scaling import sparse_tensor, tensor
@@ -59,7 +64,7 @@ def sum_rows(
 ) -> Sums:
     """The sums over the rows of `span`, added to the `earlier` ones."""
     split, keep, kept = data.split, rows_to_keep(data), []
-    whitener = None if basis.whitener is None else tensor(basis.whitener, device)
+    whitener = None if basis.whitener is None else tensor(basis.whitener, device).contiguous()
     size = len(basis.space["linear_columns"]) + 1 if whitener is None else len(whitener)
     gram = torch.zeros(size, size, device=device)
     by_output = torch.zeros(data.targets.schema.n_outputs + 1, size, device=device)
@@ -67,7 +72,7 @@ def sum_rows(
     for rows, block in data.features.blocks(wanted, BLOCK_ROWS):
         inputs = kernel(basis.space, basis.gamma, block, device)
         if whitener is not None:
-            inputs = torch.linalg.solve_triangular(whitener.mT, inputs, upper=True, left=False)
+            inputs = solve_rows(whitener, inputs)
         kept.append((rows[keep[rows]], inputs[keep[rows]].cpu().numpy()))
         if not (trained := split.trainable[rows]).all():
             inputs, rows = inputs[trained], rows[trained]
@@ -118,8 +123,7 @@ def build_system(
 ) -> LandmarkSystem:
     split, (rows, kept), leave_out = data.split, _kept(parts), None
     if len(factors) == 1 and (split.scored & split.trainable).any():
-        factor, inputs = tensor(factors[0], device), tensor(kept, device)
-        root = torch.linalg.solve_triangular(factor.mT, inputs, upper=True, left=False)
+        root = solve_rows(tensor(factors[0], device).contiguous(), tensor(kept, device).clone())
         leave_out = inverse_blocks(root, split.group[rows], complement=True)
     by_output = _total([one.by_output for one in parts])
     return LandmarkSystem(basis.whitener, factors, by_output, rows, kept, leave_out, basis.secret)

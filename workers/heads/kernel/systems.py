@@ -13,6 +13,7 @@ from labelfleet.workers.heads.kernel.algebra import (
     factorize,
     inverse_blocks,
     invert_lower,
+    product,
     solve_factored,
 )
 from labelfleet.workers.heads.kernel.mixtures import FEWEST_HOLDERS
@@ -157,9 +158,9 @@ class LandmarkSystem:
             factor, held = tensor(stored, device), kept[out]
             weights = solve_factored(factor, sums if is_final else sums - held.T @ truth[out])
             _leave_out_blanks(weights, factor, kept, blank & ~out[:, None])
-            values[out] = held @ weights
+            values[out] = product(held, weights.T)
         if self.leave_out is not None:
-            residuals = (truth - kept @ weights).cpu().numpy()
+            residuals = (truth - product(kept, weights.T)).cpu().numpy()
             values = truth - tensor(self.leave_out @ residuals, device)
         return weights, values
 

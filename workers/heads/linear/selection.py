@@ -1,11 +1,13 @@
 """The SVM's cost and pruning, chosen on a sample of the labels."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from labelfleet.workers.heads.linear.sampling import average_precision, sample_labels
 from labelfleet.workers.heads.linear.training import Svm, Task, Weights, fit_labels, with_entries
+from labelfleet.workers.threads import granted_threads
 from labelfleet.workers.units import Split
 
 LOW_COST, USUAL_COST, HIGH_COST = 0.25, 1.0, 4.0
@@ -52,12 +54,13 @@ def choose_settings(
         [weights] = fit_labels(Svm(cost, smallest(cost), seed), task)
         return precision(weights), cost, weights
 
-    best = fitted(cost)
-    for other in () if fixed_cost else (LOW_COST, HIGH_COST):
-        gain = (rival := fitted(other))[0] - best[0]
-        best = rival if gain > LEAST_GAIN else best
-        if gain > -4 * LEAST_GAIN:  # only a clear loss from the low cost speaks for the high one
-            break
+    with ThreadPoolExecutor(granted_threads()) as pool:
+        best, *rivals = pool.map(fitted, [cost] if fixed_cost else [cost, LOW_COST])
+    # Only a clear loss from the low cost speaks for the high one.
+    if rivals and rivals[0][0] - best[0] <= -4 * LEAST_GAIN:
+        rivals = [fitted(HIGH_COST)]
+    if rivals and rivals[0][0] - best[0] > LEAST_GAIN:
+        best = rivals[0]
     reached, cost, weights = best
     least = smallest(cost)
     for step in PRUNING_STEPS:
