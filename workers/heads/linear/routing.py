@@ -8,11 +8,14 @@ import numpy as np
 from scipy import sparse
 
 from labelfleet.workers.heads.linear.index import TYPES, Index, best_margins, build_index
-from labelfleet.workers.heads.linear.training import Svm, Task, fit_blocks, joined
+from labelfleet.workers.heads.linear.training import Round, Svm, Task, fit_blocks, joined
 
 PREFIX = "router."
 # A label's margin falls by this share of what its cluster's margin lacks of 1.
 ROUTER_SHARE = 0.05
+# A cluster has many rows, and need only reach the beam, so its SVM is solved more roughly.
+ROUNDS = (Round(0.0, 0, 2.0), Round(-0.4, 1, 1.0), Round(-0.8, 2, 0.6))
+HIGHEST_COST = 0.5
 
 
 def fit_router(
@@ -27,6 +30,7 @@ def fit_router(
     positives = members @ task.positives
     whole = replace(task, positives=positives, blanks=sparse.csr_array(positives.shape))
     numbers, features = np.arange(len(clusters)), np.arange(task.x.shape[1])
+    svm = replace(svm, cost=min(svm.cost, HIGHEST_COST), rounds=ROUNDS, refit_rounds=ROUNDS[::2])
     routers, routed = [], []
     for blocks in zip(*fit_blocks(svm, whole), strict=True):
         index = build_index([(joined([weights for weights, _ in blocks]), numbers, features)])
