@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
 .PHONY: install demo test test-gpu lint bench bench-cold
@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/labelfleet demo --out runs/demo --overwrite
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # Every path that uses CUDA, with random weights. It fails where there is no GPU.
 test-gpu: install
@@ -36,6 +36,7 @@ bench: .venv/peers
 	$(BIN)/python -m benchmarks.features
 	$(BIN)/python -m benchmarks.heads
 	$(BIN)/python -m benchmarks.tables
+	$(BIN)/python -m benchmarks.columns business speed
 	$(BIN)/python benchmarks/chains.py
 	$(BIN)/python -m benchmarks.starts
 	$(BIN)/python -m benchmarks.growth

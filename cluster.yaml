@@ -15,7 +15,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: rayproject/ray:2.61.0-py311-cu130
+  image: rayproject/ray:2.61.0-py314-cu130
   container_name: ray
   run_options:
     - --ulimit nofile=65536:65536
