@@ -54,7 +54,7 @@ def test_the_default_sweep_runs_the_backbone_once(tmp_path, monkeypatch, picture
     losses = ("bce", "propensity", "asymmetric")
     grid = {("", window, loss) for window in ("8", "16", "32", "64") for loss in losses}
     assert cells == grid | {("default", "", "")}
-    assert sorted(recipe.head.kind for recipe, _ in fits) == ["conv"] * 12 + ["kernel"]
+    assert sorted(recipe.head_kind for recipe, _ in fits) == ["conv"] * 12 + ["kernel"]
     assert len({(f.held_out.rows.tobytes(), f.held_out.reported.tobytes()) for _, f in fits}) == 1
     assert len(load(tmp_path / "out" / "best").predict(pictures.with_name("test.csv"))) == 30
 
