@@ -109,8 +109,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sets", nargs="*", default=list(SETS))
     parser.add_argument("--settings", action="store_true")
-    options = parser.parse_args()
-    rows, columns = SETTINGS if options.settings else METHODS, []
+    parser.add_argument("--only", help="a part of the names of the rows to measure", default="")
+    options, columns = parser.parse_args(), []
+    rows = SETTINGS if options.settings else METHODS
+    rows = {name: row for name, row in rows.items() if options.only in name}
     recipes = [load_recipe(*row) for row in rows.values()]
     for name in options.sets:
         problem, test = read(name)

@@ -58,7 +58,7 @@ INTERRUPTED = 130
 def main() -> None:
     report_to_stderr()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    atexit.register(gc.freeze)  # searching torch's objects for cycles would delay the exit by 0.7 s
+    atexit.register(_skip_last_collection)
     try:
         app(prog_name="labelfleet")
     except (UserError, OSError, MemoryError) as error:
@@ -69,6 +69,12 @@ def main() -> None:
             print("Interrupted. The same command goes on from here.", file=sys.stderr)
             _exit(INTERRUPTED)
         raise
+
+
+def _skip_last_collection() -> None:
+    """Searching torch's objects for cycles would delay the exit by 0.7 s."""
+    if "triton" not in sys.modules:  # which would print a report of leaks
+        gc.freeze()
 
 
 def _exit(code: int) -> None:

@@ -11,7 +11,6 @@ from typing import Any
 import pyarrow as pa
 import ray
 import ray.data
-from ray import cloudpickle
 from threadpoolctl import threadpool_limits
 
 from labelfleet.orchestrator.engines.base import Task, load_and_apply
@@ -54,8 +53,7 @@ def stream(
         )
         data = data.map_batches(
             _Model,
-            # As bytes: Ray prints an error if an actor that may restart is given a reference.
-            fn_constructor_args=[model, cloudpickle.dumps(weights), int(need.cpus)],
+            fn_constructor_args=[model, weights, int(need.cpus)],
             compute=pool,
             num_cpus=0 if gpus else need.cpus,
             num_gpus=gpus,
@@ -111,8 +109,8 @@ def _load(row: pa.Table, load: Task) -> pa.Table:
 
 
 class _Model:
-    def __init__(self, model: Task, weights: bytes, threads: int) -> None:
-        self.model, self.weights, self.threads = model, ray.get(pickle.loads(weights)), threads
+    def __init__(self, model: Task, weights: Any, threads: int) -> None:
+        self.model, self.weights, self.threads = model, ray.get(weights), threads
         threadpool_limits(threads)
 
     def __call__(self, row: pa.Table) -> pa.Table:

@@ -22,6 +22,7 @@ def test_train_evaluate_predict_and_cache(pictures, tiny, tmp_path):
     assert json.loads(trained.stdout)["rows"] == 90 and "on cpu" in trained.stderr.replace(
         "cuda", "cpu"
     )
+    assert trained.stderr.splitlines()[-1].startswith(("Training", "Wrote"))
     figures = labelfleet("evaluate", tmp_path / "run", test, "--json")
     assert json.loads(figures.stdout)["auroc"] > 0.6
     labelfleet("predict", tmp_path / "run", test, "--out", tmp_path / "a.csv")
