@@ -1,5 +1,7 @@
 """Sizes past which a data file is refused."""
 
+import functools
+
 import psutil
 
 from labelfleet.workers.errors import UserError
@@ -17,6 +19,7 @@ def check_limit(what: str, count: int, limit: int, fix: str) -> None:
         raise UserError(f"{count:,} {what} is more than the limit of {limit:,}. {fix}")
 
 
+@functools.cache
 def memory_limit() -> int:
     """The bytes that reading may take; training needs the rest."""
     return int(psutil.virtual_memory().total) // 2

@@ -37,8 +37,7 @@ WIDE_FROM, FAST_WIDE_FROM, QUICK_KERNEL_ROWS = 8192, 1024, 4096
 Changes = dict[str, Any]
 LINEAR: Changes = {"method": "clusters", "head.kind": "linear"}
 BOOSTING: Changes = {"method": "boosting"}
-# From so many rows on, boosted trees stand in for forests, and the kernel head must first beat
-# them in a quick form.
+# From so many rows on, the kernel head must first beat boosted trees in a quick form.
 BOOSTING_FIRST_ROWS = 4096
 QUICK: Changes = {"head.landmarks": 1024}
 
@@ -88,13 +87,14 @@ def candidates(recipe: Recipe, features: Features, targets: Targets) -> list[Cha
         # The likeliest combination is the best guess at a whole row. Where combinations repeat,
         # thresholds on single tags beat it only by luck.
         return [*joint.values(), *([] if repeats and schema.is_tags else kernel)]
-    if boosted and len(targets) >= BOOSTING_FIRST_ROWS:
-        return [BOOSTING, *(one | QUICK for one in kernel if one != LINEAR), *kernel]
-    if boosted and "codes" in features.kinds:  # forests make little of thousands of rare values
-        return [*kernel, BOOSTING]
     alone = _forests("binary_relevance", features, len(schema.names), schema.widths.mean(), 1)
     # One forest a target suits a few multi-class targets; for tags one forest in all is quicker.
-    return [*kernel, *boosted, *(alone | joint if schema.is_tags else joint | alone).values()]
+    forests = list((alone | joint if schema.is_tags else joint | alone).values())
+    if boosted and "codes" in features.kinds:  # forests make little of thousands of rare values
+        forests = []
+    if boosted and len(targets) >= BOOSTING_FIRST_ROWS:
+        return [BOOSTING, *(one | QUICK for one in kernel if one != LINEAR), *kernel, *forests]
+    return [*kernel, *boosted, *forests]
 
 
 def lost_when_quick(changes: Changes, options: list[Changes], best: Changes) -> bool:

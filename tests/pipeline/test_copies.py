@@ -120,7 +120,9 @@ def test_copies_stay_on_one_side_and_are_counted(tmp_path):
         photo(seed).reduce(2).save(tmp_path / f"{seed}.jpg")
     names = [*(f"{seed}.png" for seed in range(18)), "0.jpg", "1.jpg", "1.jpg"]
     train = write_rows(tmp_path / "train.csv", [(name, "a;b") for name in names])
-    valid = write_rows(tmp_path / "valid.csv", [("1.png", "a;b"), ("5.jpg", "a;b"), ("19.jpg", "a")])
+    valid = write_rows(
+        tmp_path / "valid.csv", [("1.png", "a;b"), ("5.jpg", "a;b"), ("19.jpg", "a")]
+    )
     recipe = load_recipe("default", {})
     with Workspace(Resources("local")) as workspace:
         alone = read_problem([train], recipe, DataOptions(), workspace)

@@ -170,7 +170,7 @@ def test_a_column_that_is_all_blank_is_refused(name, blank):
 
 @pytest.mark.parametrize(
     ("factor", "rows", "warns"),
-    [(100, 50, True), (0.01, 50, True), (100, 1, True), (1.5, 50, False), (1, 1, False)],
+    [(100, 50, True), (0.01, 50, True), (100, 3, True), (1.5, 50, False), (20, 1, False)],
 )
 def test_a_column_in_another_unit_is_named(factor, rows, warns, caplog):
     with caplog.at_level(logging.WARNING):

@@ -1,5 +1,7 @@
 """Columns of dates and times, as timestamps on the clock that they were written in."""
 
+from contextlib import suppress
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -36,6 +38,9 @@ def read_dates(name: str, column: cells.Column, order: str | None) -> tuple[pa.A
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         local = pc.local_timestamp(column) if getattr(column.type, "tz", None) else column
         return cells.whole(local.cast(TIMESTAMP, safe=False)), order
+    if cells.is_text(column):
+        with suppress(pa.ArrowInvalid):  # plain ISO dates need none of what follows
+            return cells.whole(column.cast(TIMESTAMP)), order
     coded = cells.Coded.of(column)
     text = cells.strings(coded.values)
     text = pc.replace_substring_regex(text, rf"(?i)({_TIME}){_ZONE}$", r"\1")

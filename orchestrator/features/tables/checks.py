@@ -46,7 +46,8 @@ def check_columns(encoder: TableEncoder | None, data: Dataset) -> None:
 
 def _compare(column: Number, values: np.ndarray) -> None:
     (low, high), values = column.usual, values[np.isfinite(values) & (values != 0)]
-    if not len(values):
+    # A long tail puts one or two rows far outside the range by chance.
+    if len(values) < (3 if column.has_long_tail else 1):
         return
     # A few rows may lie a little outside the range by chance.
     margin = 0 if len(values) >= FEWEST_COMPARED else 3 * (high - low)

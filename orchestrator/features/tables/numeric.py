@@ -60,6 +60,10 @@ class Number:
             usual = (_outwards(low[0], high[0], np.floor), _outwards(high[0], low[0], np.ceil))
         return cls(name, tuple(np.ravel(scales).tolist()), float(fill[0]), usual, since)
 
+    @property
+    def has_long_tail(self) -> bool:
+        return bool(self.scale[NumberScales._fields.index("knee")])
+
     def read(self, table: pa.Table) -> np.ndarray:
         values = read_numbers(table, self.name)
         return values - read_numbers(table, self.since) if self.since else values

@@ -77,9 +77,13 @@ def _terms(column: cells.Column) -> Iterator[tuple[int, Terms, Terms]]:
     """For each block of rows: its size, its words, and its pairs of neighbouring words."""
     for start in range(0, max(1, len(column)), BLOCK_ROWS):
         text = cells.as_text(column[start : start + BLOCK_ROWS])
-        text = pc.utf8_lower(pc.utf8_normalize(text, "NFKD"))
-        text = pc.replace_substring_regex(text, _ONE_CHARACTER_WORD, r" \1 ")
-        lists = pc.ascii_split_whitespace(pc.replace_substring_regex(text, _BETWEEN_WORDS, " "))
+        if pc.all(pc.string_is_ascii(text)).as_py():  # Unicode's classes take long to compile
+            text = pc.replace_substring_regex(pc.ascii_lower(text), "[^a-z0-9]+", " ")
+        else:
+            text = pc.utf8_lower(pc.utf8_normalize(text, "NFKD"))
+            text = pc.replace_substring_regex(text, _ONE_CHARACTER_WORD, r" \1 ")
+            text = pc.replace_substring_regex(text, _BETWEEN_WORDS, " ")
+        lists = pc.ascii_split_whitespace(text)
         coded = pc.list_flatten(lists).dictionary_encode()
         distinct, codes = coded.dictionary.to_pylist(), cells.to_numpy(coded.indices)
         filled = np.fromiter(map(bool, distinct), bool, len(distinct))[codes]

@@ -14,7 +14,8 @@ def as_numbers(column: cells.Column) -> np.ndarray:
     """float64 with NaN for blanks. A timestamp is in seconds."""
     if pa.types.is_timestamp(column.type):
         return as_numbers(column.cast(pa.timestamp("ms"), safe=False).cast(pa.int64())) / 1000
-    return cells.to_numpy(column.cast(pa.float64(), safe=False), np.nan)
+    numbers = column if pa.types.is_float64(column.type) else column.cast(pa.float64(), safe=False)
+    return cells.to_numpy(numbers, np.nan)
 
 
 def is_blank(column: cells.Column) -> np.ndarray:
