@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from labelfleet import UserError, train
-from labelfleet.orchestrator.data.reading import read_dataset
+from labelfleet.orchestrator.data.reading import read_dataset, read_inputs
 from tests.data.helpers import answers, read, save_image
 from tests.data.layouts import CONTAINERS, LAYOUTS, fasttext
 
@@ -122,3 +122,11 @@ def test_files_as_other_tools_write_them(name, text, expected, tmp_path):
 def test_what_cannot_be_read_one_way_says_what_to_do(name, text, said, tmp_path):
     with pytest.raises(UserError, match=said):
         read(tmp_path, text, name)
+
+
+def test_a_folder_to_predict_gives_every_photo_and_counts_the_other_files(tmp_path, caplog):
+    for name in ("a.HEIC", "b.avif", "c.jpg", "clip.mov", "notes.txt"):
+        (tmp_path / name).write_bytes(b"content")
+    data = read_inputs([tmp_path], {"kind": "images", "features": None})
+    assert list(data.ids) == ["a.HEIC", "b.avif", "c.jpg"]
+    assert "Passed over 2 files" in caplog.text and "1 .mov" in caplog.text

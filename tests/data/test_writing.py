@@ -2,6 +2,7 @@ import csv
 import json
 import re
 
+import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -103,3 +104,20 @@ def test_label_names_stay_distinct(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     names = read_label_names(tmp_path / name)
     assert [names[key] for key in ("C1", "C2", "C3")] == ["Lung, left", "Rib (C2)", "Rib (C3)"]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_only_earlier_predictions_are_replaced(tmp_path, suffix):
+    path, labelled = tmp_path / f"a.{suffix}", pd.DataFrame({"id": ["a.jpg"], "labels": ["sky"]})
+    for earlier in (TAGS, [CLASSES]):
+        write_predictions(earlier, path)
+        check_output(path)
+    save = {
+        "csv": lambda: labelled.to_csv(path, index=False),
+        "jsonl": lambda: labelled.to_json(path, orient="records", lines=True),
+        "parquet": lambda: labelled.to_parquet(path),
+    }
+    save[suffix]()
+    with pytest.raises(UserError, match="--overwrite"):
+        check_output(path)
+    check_output(path, overwrite=True)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from labelfleet.orchestrator.data import cells, splits
-from labelfleet.orchestrator.data.columns import kinds, names
+from labelfleet.orchestrator.data.columns import dates, kinds, names
 from labelfleet.orchestrator.data.columns.names import is_named
 from labelfleet.orchestrator.data.columns.roles import Roles
 from labelfleet.orchestrator.data.options import DataOptions
@@ -109,6 +109,7 @@ def _is_key(sheet: Sheet, name: str) -> bool:
         counts_up = len(texts) >= 20 and np.mean(np.diff(np.array(texts, float)) == 1) > 0.95
         is_padded = any(len(text) > 1 and text.startswith("0") for text in texts)
         return is_unique and bool(counts_up or is_padded or is_named(names.KEY, name))
-    # Dates and times are each row's own too, but are features.
-    is_value = cells.matches(sample, r"^[-+.,0-9e]*$|^[0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]{1,4}\b")
+    if dates.looks_like_dates(sample):  # they are each row's own too, but are features
+        return False
+    is_value = cells.matches(sample, r"^[-+.,0-9e]*$")
     return bool(is_value.mean() <= 0.2) and (is_unique or len(sheet.names) == 2)
