@@ -25,7 +25,8 @@ from benchmarks.scale import generate
 from tests.cluster.clusters import local_cluster
 
 LABELS = 200
-QUICK = ["--recipe", "fast", "--set", "features.size=32", "--set", "head.landmarks=256"]
+# At 64 px, 2,000 images are enough shards for Ray Data, so that both sizes pay for its import.
+QUICK = ["--recipe", "fast", "--set", "features.size=64", "--set", "head.landmarks=256"]
 MEASURED = """
 import atexit, json, resource, sys, psutil
 from labelfleet.jobs.cli import main
@@ -43,10 +44,12 @@ PLAIN = """
 import sys, numpy as np, ray, torch, torchvision
 from torchvision import transforms
 
+LABELS = int(sys.argv[4])
+
 class Model:
     def __init__(self):
         self.network = torchvision.models.vgg16().features.eval()
-        self.head = torch.nn.Linear(512, int(sys.argv[4]))
+        self.head = torch.nn.Linear(512, LABELS)
 
     def __call__(self, batch):
         with torch.inference_mode():
@@ -135,7 +138,7 @@ def peer(cluster: Any, folder: Path, count: int) -> dict[str, Any]:
     ours = run(cluster, "predict", folder / "run", images, "--out", folder / "a.csv")["seconds"]
     start = time.monotonic()
     plain = [sys.executable, "-c", PLAIN, cluster.address, images, folder / "plain", str(LABELS)]
-    subprocess.run(plain, check=True, capture_output=True)
+    subprocess.run(plain, check=True, stdout=sys.stderr)
     theirs = time.monotonic() - start
     return {"labelfleet": ours, "Ray Data and torchvision": theirs, "ratio": theirs / ours}
 

@@ -28,7 +28,7 @@ def typical(*arguments: str) -> float:
 
 
 def main() -> None:
-    print(f"--help: {typical('-m', 'jobs', '--help'):.2f} s")
+    print(f"--help: {typical('-m', 'labelfleet', '--help'):.2f} s")
     print(f"importing torch and timm: {typical('-c', 'import torch, timm'):.2f} s")
     with tempfile.TemporaryDirectory() as folder:
         [photo] = write_photos(Path(folder), 640, 1)

@@ -18,6 +18,8 @@ DEPTHS = 5
 
 
 class Backbone(nn.Module, ABC):
+    best_batch_pixels: int | None = None  # None: as many as suit the device
+
     def __init__(self) -> None:
         super().__init__()
         self.sides: dict[int, int] = {}

@@ -107,6 +107,8 @@ class _Compiled(Backbone):
     def __init__(self, core: Any, model: Any, precision: str) -> None:
         super().__init__()
         self.core, self.model, self.precision = core, model, precision
+        if precision == "f32":  # more would not fit a core's cache
+            self.best_batch_pixels = 2 * 224**2
         self.lock, self.callers = threading.Lock(), 0
         self.compiled: dict[int, tuple[int, Any]] = {}  # by threads: the streams, and the model
 

@@ -56,10 +56,8 @@ def extract(
     `compiled` is a folder in which a compiled backbone may be kept.
     """
     pictures = list(pictures)
-    backbone, batch_pixels = (
-        shared_backbone(extractor, weights, device, compiled),
-        BATCH_PIXELS[device],
-    )
+    backbone = shared_backbone(extractor, weights, device, compiled)
+    batch_pixels = backbone.best_batch_pixels or BATCH_PIXELS[device]
     while True:
         try:
             return _extract(extractor, backbone, pictures, blocks, batch_pixels, device)
