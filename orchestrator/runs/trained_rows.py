@@ -93,7 +93,7 @@ class TrainedRows:
 
     @classmethod
     def from_model(cls, model: Model) -> "TrainedRows":
-        return cls(**(model.info | model.arrays))
+        return cls(model.arrays["digests"], image_codes=model.arrays["image_codes"], **model.info)
 
 
 def _shortened(digests: np.ndarray, lengths: np.ndarray | int) -> np.ndarray:

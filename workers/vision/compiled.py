@@ -29,6 +29,7 @@ PRECISIONS = {"float32": "f32", "bfloat16": "bf16", "int8": "f32"}  # int8 is in
 # Of the traced network beside torch's, as a share of an output's length. In int8, one level that
 # rounds the other way changes all that follows.
 LARGEST_ERROR, LARGEST_INT8_ERROR = 1e-3, 0.1
+SMALL_WEIGHTS = 2**27  # bytes
 
 
 def compiled_backbone(
@@ -107,7 +108,9 @@ class _Compiled(Backbone):
     def __init__(self, core: Any, model: Any, precision: str) -> None:
         super().__init__()
         self.core, self.model, self.precision = core, model, precision
-        if precision == "f32":  # more would not fit a core's cache
+        weights = sum(op.get_byte_size() for op in model.get_ops() if hasattr(op, "get_byte_size"))
+        # Small batches stay in a core's cache, but each must read all the weights.
+        if precision == "f32" and weights < SMALL_WEIGHTS:
             self.best_batch_pixels = 2 * 224**2
         self.lock, self.callers = threading.Lock(), 0
         self.compiled: dict[int, tuple[int, Any]] = {}  # by threads: the streams, and the model
