@@ -16,8 +16,8 @@ from labelfleet.workers.features import Features, Matrix
 from labelfleet.workers.targets import UNKNOWN, Schema, Targets
 from labelfleet.workers.units import Job, Model, Split, TrainingData, Unit
 
-WATCHED_SHARE = 0.15  # of a link's rows, which tell the dense head when to stop
-FEWEST_WATCHED = 20
+HELD_OUT_SHARE = 0.15  # of a link's rows, which tell the dense head when to stop
+FEWEST_HELD_OUT = 20
 
 
 class PerLinkBase(Base):
@@ -82,10 +82,10 @@ class Dense(PerLinkBase):
 
         head = NeuralHead(kind="dense", **self.settings)
         targets = Targets.from_codes(_one_target(codes.max() + 1), codes[:, None])
-        split, count = Split.without_validation(len(codes)), int(WATCHED_SHARE * len(codes))
-        if count >= FEWEST_WATCHED:
-            watched = np.random.default_rng(seed).permutation(len(codes)) < count
-            split = replace(split, fold=np.where(watched, 0, -1), scored=watched, refit=False)
+        split, count = Split.without_validation(len(codes)), int(HELD_OUT_SHARE * len(codes))
+        if count >= FEWEST_HELD_OUT:
+            held_out = np.random.default_rng(seed).permutation(len(codes)) < count
+            split = replace(split, fold=np.where(held_out, 0, -1), scored=held_out, refit=False)
         data = TrainingData(Features.of(features), targets, split)
         job = Job(Unit(0, np.array([0]), seed), data, head.prepare(data, seed, device), device)
         network = head.fit_and_validate(job).model
