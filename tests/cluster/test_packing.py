@@ -96,6 +96,7 @@ def test_featurizing_halves_its_batch_until_it_fits_or_says_that_it_cannot(
     def cramped(inputs):
         return backbone(inputs) if len(inputs) <= most else torch.empty(2**60, dtype=torch.uint8)
 
+    cramped.best_batch_pixels = backbone.best_batch_pixels
     monkeypatch.setattr(extraction, "shared_backbone", lambda *_: cramped)
     for most in (3, 1):  # noqa: B007
         np.testing.assert_allclose(run_task(*task)[0].values, roomy.values, atol=2e-3)

@@ -22,7 +22,7 @@ def orders(rows, seed, year):
     amount = random.lognormal(3, 2, rows).round(2)
     frame = pd.DataFrame({"amount": amount, "placed": placed, "message": messages})
     frame["city"] = [f"city {number}" for number in random.integers(200, size=rows)]
-    tags = {"y_small": amount < 8, "y_weekend": placed.dayofweek > 4, "y_angry": is_angry}
+    tags = {"y_small": amount < 8, "y_weekend": placed.day_of_week > 4, "y_angry": is_angry}
     return frame.assign(**{name: own.astype(int) for name, own in tags.items()})
 
 
